@@ -1,0 +1,48 @@
+"""Compiling a function once for all the parameters that look alike."""
+
+import collections
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._devices import mesh_of
+from jaxsparse._names import PyTree
+
+Static = TypeVar("Static", bound=Hashable)
+
+
+def map_alike(
+    function: Callable[[Static, PyTree], PyTree], jobs: Mapping[str, tuple[Static, PyTree]]
+) -> dict[str, PyTree]:
+    """`{name: function(static, arrays)}`, as one loop for each kind of job.
+
+    Compile time then grows with the number of shapes, not of parameters. The loop picks one
+    job's arrays at a time, since stacking them would copy the whole model. On a mesh, jobs
+    stay apart: equal shapes may be sharded differently there.
+    """
+    mesh = mesh_of([arrays for _, arrays in jobs.values()])
+    apart = mesh is not None and not mesh.are_all_axes_manual
+    kinds = collections.defaultdict(list)
+    for name, (static, arrays) in jobs.items():
+        leaves, structure = jax.tree.flatten(arrays)
+        kinds[static, structure, *map(jax.typeof, leaves), name if apart else None].append(name)
+
+    results = {}
+    for (static, *_), names in kinds.items():
+        results.update(zip(names, _loop(function, static, [jobs[name][1] for name in names])))
+    return {name: results[name] for name in jobs}
+
+
+def _loop(
+    function: Callable[[Static, PyTree], PyTree], static: Static, jobs: list[PyTree]
+) -> list[PyTree]:
+    if len(jobs) == 1:
+        return [function(static, jobs[0])]
+    pickers = [lambda job=job: job for job in jobs]
+    stacked = jax.lax.map(
+        lambda i: function(static, jax.lax.switch(i, pickers)), jnp.arange(len(jobs))
+    )
+    leaves, structure = jax.tree.flatten(stacked)
+    return [structure.unflatten(row) for row in zip(*map(jnp.unstack, leaves))]

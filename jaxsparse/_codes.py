@@ -1,0 +1,44 @@
+"""A mask's state: one byte for each weight, with the mask before and after the last update.
+
+On an update step both masks are needed, and one buffer lets XLA update it in place.
+"""
+
+import jax
+import jax.numpy as jnp
+
+BEFORE, NOW = 1, 2
+
+
+def encode(before: jax.Array, now: jax.Array) -> jax.Array:
+    """Two boolean masks as codes."""
+    return before.astype(jnp.uint8) * BEFORE + now.astype(jnp.uint8) * NOW
+
+
+def kept(codes: jax.Array) -> jax.Array:
+    """The current mask."""
+    return codes >= NOW
+
+
+def changed(codes: jax.Array) -> jax.Array:
+    """Where the last update dropped or grew a weight."""
+    return (codes == BEFORE) | (codes == NOW)
+
+
+def newborn(codes: jax.Array, updated: jax.Array) -> jax.Array:
+    """Where a weight was grown on this very step."""
+    return (codes == NOW) & updated
+
+
+def kept_on_entry(codes: jax.Array, updated: jax.Array) -> jax.Array:
+    """The mask with which this step began."""
+    return codes & jnp.where(updated, jnp.uint8(BEFORE), jnp.uint8(NOW)) != 0
+
+
+def kept_throughout(codes: jax.Array, updated: jax.Array) -> jax.Array:
+    """Where a weight may be non-zero after this step: kept, and not just grown."""
+    return codes >= jnp.uint8(NOW) + updated
+
+
+def tally(flags: jax.Array) -> jax.Array:
+    """How many flags are set, as a float32, which cannot overflow."""
+    return jnp.atleast_1d(flags).sum(-1, dtype=jnp.int32).sum(dtype=jnp.float32)

@@ -1,0 +1,223 @@
+"""`compact`: an optimizer that keeps state for the kept weights only."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend import core
+
+from jaxsparse import _codes, _stage, _states
+from jaxsparse._alike import map_alike
+from jaxsparse._devices import anywhere, with_automatic_axes
+from jaxsparse._names import Arrays, PyTree, arrays, put
+from jaxsparse._options import OptionError
+from jaxsparse._packing import PackedUpdate, gather, indices_of, unpack
+from jaxsparse._plan import Plan
+from jaxsparse._rule import Rule
+from jaxsparse._sparsity import Sparsifier, plans_for, rewire, tick
+from jaxsparse._states import CompactState
+from jaxsparse._survey import NOT_MOMENTS, Survey, dense_codes, is_state
+
+_PLAIN = "Use optax.chain(sparsifier, optimizer)."
+
+
+def compact(
+    sparsifier: Sparsifier, optimizer: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.chain(sparsifier, optimizer)`, with optimizer state for the kept weights only.
+
+    It gives the weights of the plain chain, and refuses where it could not.
+
+    Args:
+      sparsifier: `static`, `set` or `rigl` at a constant level, or a group of those.
+      optimizer: one that treats each entry alone, such as Adam, SGD or Lion. Clipping by the
+        global norm may be part of it.
+
+    Returns:
+      An Optax transformation. Its updates are packed, for `apply_updates` or `enforce` alone.
+
+    Example:
+      >>> import jaxsparse
+      >>> tx = compact(jaxsparse.sparsify(0.9), optax.adam(1e-3))
+      >>> optax.tree.get(tx.init({"kernel": jnp.ones((10, 10))}), "mu")["kernel"].size
+      10
+    """
+    if not isinstance(sparsifier, Sparsifier):
+        raise OptionError("sparsifier", f"got {type(sparsifier).__name__}. Give sparsify(...).")
+    for rule in sparsifier.rules:
+        _check_rule(rule)
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: PyTree) -> CompactState:
+        state, weights = sparsifier.init(params), arrays(params)
+        codes, plans = arrays(state.codes), plans_for(sparsifier.rules, state, weights)
+        counts = {n: k for plan in plans.values() for n, k in _counts(plan, codes).items()}
+
+        def pack(weights: Arrays, codes: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+            indices = _indices(codes, counts)
+            return indices, _gather(weights, indices), _gather(codes, indices)
+
+        like = (dict.fromkeys(codes, 0),) * 3
+        on_any_mesh = jax.jit(functools.partial(with_automatic_axes, pack, like=like))
+        indices, packed, codes = on_any_mesh({name: weights[name] for name in codes}, codes)
+        if codes:
+            changing = any(rule.update_mask for rule in sparsifier.rules)
+            _check_optimizer(inner, params, packed, changing)
+        # With no leaves this mirrors `params`, so that `optax.tree_map_params` passes over it.
+        shapes = _states.write_settings({n: weights[n].shape for n in codes}) if weights else params
+        return CompactState(
+            shapes,
+            state._replace(codes=_states.mirror(params, codes)),
+            _states.mirror(params, indices),
+            inner.init(put(params, packed)),
+        )
+
+    @jax.jit
+    def pack(values: Arrays, indices: Arrays) -> Arrays:
+        return with_automatic_axes(_gather, values, indices, like=indices)
+
+    @jax.jit
+    def advance(state: CompactState, weights: Arrays, grads: Arrays) -> CompactState:
+        step = functools.partial(_advance, sparsifier.rules)
+        return with_automatic_axes(step, state, weights, grads, like=state)
+
+    def update(updates: PyTree, state: CompactState, params: PyTree = None, **extra: Any) -> Any:
+        weights, grads, indices = _stage.weights_of(params), arrays(updates), arrays(state.indices)
+        for name in indices:
+            shape = tuple(_states.read_settings(state.shapes)[name])
+            _states.check_fit({name: jax.ShapeDtypeStruct(shape, bool)}, weights)
+        updates, inner_state = inner.update(
+            put(updates, pack(grads, indices)),
+            state.inner_state,
+            put(params, pack(weights, indices)),
+            **extra,
+        )
+        state = advance(state._replace(inner_state=inner_state), weights, grads)
+        steps = arrays(updates)
+        return put(updates, {n: PackedUpdate(indices[n], steps[n]) for n in indices}), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _gather(values: Arrays, indices: Arrays) -> Arrays:
+    return {name: gather(values[name], where) for name, where in indices.items()}
+
+
+def _indices(codes: Arrays, counts: dict[str, int]) -> Arrays:
+    jobs = {name: (counts[name], codes[name]) for name in counts}
+    return map_alike(lambda count, codes: indices_of(_codes.kept(codes), count), jobs)
+
+
+def _advance(
+    rules: tuple[Rule, ...], state: CompactState, weights: Arrays, grads: Arrays
+) -> CompactState:
+    """Counts the step. On an update step, moves the moments to their new slots."""
+    plans = plans_for(rules, state.sparsity, weights)
+    clocks, sparsity = tick(plans, state.sparsity)
+
+    def repack(state: CompactState) -> CompactState:
+        old = arrays(state.indices)
+        codes = rewire(plans, clocks, weights, {}, grads, dense_codes(state))
+        new = _indices(codes, {name: where.size for name, where in old.items()})
+        codes = _gather(codes, new)
+        slots = {n: jnp.arange(old[n].size, dtype=jnp.int32) for n in old}
+        sources = _gather({n: unpack(weights[n].shape, old[n], slots[n]) for n in old}, new)
+
+        survey = Survey(state.inner_state, weights)
+        for i in survey.mirrors:
+            moved = {
+                name: jnp.where(_codes.changed(codes[name]), 0, moment.ravel()[sources[name]])
+                for name, moment in survey.copies(i, weights | old).items()
+                if name in old
+            }
+            survey.nodes[i] = put(survey.nodes[i], moved)
+        sparsity = state.sparsity._replace(codes=put(state.sparsity.codes, codes))
+        return CompactState(state.shapes, sparsity, put(state.indices, new), survey.rebuild())
+
+    state = state._replace(sparsity=sparsity)
+    return jax.lax.cond(anywhere(sparsity.updated), repack, lambda s: s, state) if clocks else state
+
+
+def _check_rule(rule: Rule) -> None:
+    if rule.algorithm not in ("dense", "static", "set", "rigl"):
+        problem = f"the algorithm is {rule.algorithm}, not static, set or rigl"
+    elif not isinstance(rule.sparsity.constant, float):
+        problem = "the level is a schedule or is traced"
+    elif not rule.starts_sparse():
+        problem = "step 0 is no update step, so the model starts dense"
+    elif rule.update_mask and not _count_is_known(rule):
+        problem = f"{rule.algorithm} needs init_method 'random' or 'topk', and no 'global' ranking"
+    else:
+        return
+    raise OptionError(
+        "sparsifier", f"compact needs a fixed number of kept weights, but {problem}. {_PLAIN}"
+    )
+
+
+def _count_is_known(rule: Rule) -> bool:
+    return rule.start in ("random", "topk") and rule.distribution != "global"
+
+
+def _counts(plan: Plan, codes: Arrays) -> dict[str, int]:
+    """The number of kept weights in each parameter, which sets the shapes of the state."""
+    counts = {}
+    for name, units in plan.counts(plan.rule.sparsity.at(jnp.int32(0), jnp.int32(0))).items():
+        grid = plan.grids[name]
+        if math.prod(grid.shape) >= 2**31:
+            raise OptionError("sparsifier", f"{name!r} is too large for 32-bit indices. {_PLAIN}")
+        if _count_is_known(plan.rule):
+            counts[name] = int(np.broadcast_to(units, grid.groups).sum()) * grid.unit_size
+        elif isinstance(codes[name], jax.core.Tracer):
+            raise OptionError(
+                "sparsifier",
+                f"the number of kept weights in {name!r} depends on its values. "
+                "Call init outside jit and eval_shape.",
+            )
+        else:
+            counts[name] = int(_codes.kept(codes[name]).sum())
+    return counts
+
+
+def _operations(jaxpr: core.Jaxpr) -> Iterator[tuple[Any, ...]]:
+    """Each operation with its constants, or a refusal of one that mixes entries."""
+    for eqn in jaxpr.eqns:
+        name, inner = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
+        shapes = {getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)}
+        if name.startswith(("dot_", "random_", "cum", "sort", "iota", "rev")) or (
+            name.startswith("reduce_") and () not in shapes
+        ):
+            if any(math.prod(shape) > 1 for shape in shapes):
+                yield ("mixes",)
+        elif name not in ("broadcast_in_dim", "reshape", "squeeze", "reshard", "jit"):
+            yield (name, *(str(v.val) for v in eqn.invars if isinstance(v, core.Literal)))
+        for part in inner:
+            yield from _operations(part)
+
+
+def _check_optimizer(optimizer: Any, params: PyTree, packed: Arrays, changing: bool) -> None:
+    """Refuses an optimizer whose arithmetic depends on where the entries are, or how many."""
+
+    def describe(weights: Arrays) -> list[tuple[Any, ...]]:
+        def step(weights: Arrays) -> Any:
+            tree = put(params, weights)
+            return optimizer.update(tree, optimizer.init(tree), tree, value=jnp.float32(1))
+
+        shapes = {n: jax.ShapeDtypeStruct(w.shape, w.dtype) for n, w in weights.items()}
+        return list(_operations(jax.make_jaxpr(step)(shapes).jaxpr))
+
+    weights = arrays(params)
+    survey = Survey(jax.eval_shape(lambda: optimizer.init(put(params, packed))), weights)
+    if any(map(is_state, survey.nodes)):
+        problem = "has jaxsparse in it, which belongs ahead of compact in the chain"
+    elif changing and any(survey.field(i) in NOT_MOMENTS for i in survey.mirrors):
+        problem = "keeps state for pruned weights, as Rprop and MultiSteps do"
+    elif (dense := describe(weights)) != describe(weights | packed) or ("mixes",) in dense:
+        problem = "does not treat each entry alone (Muon, Adafactor and added noise do not)"
+    else:
+        return
+    raise OptionError("optimizer", f"{problem}, so compact cannot match the plain chain. {_PLAIN}")

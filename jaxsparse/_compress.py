@@ -1,0 +1,95 @@
+"""Weight compression: keeping weights on an MX grid while they train."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsparse import _options, _stage, _states
+from jaxsparse._alike import map_alike
+from jaxsparse._filters import FilterSpec, parse_filter, require_floating, select
+from jaxsparse._layout import layout_of, warn_if_ambiguous
+from jaxsparse._mx import FORMATS, Codec, quantise
+from jaxsparse._names import Arrays, PyTree
+from jaxsparse._options import OptionError
+from jaxsparse._states import CompressionState, codecs_of
+
+
+def compress(
+    format: str,
+    param_filter: FilterSpec,
+    block_size: int = 32,
+    axis: int | None = None,
+    *,
+    stacked_axes: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps weights on an OCP Microscaling (MX) grid.
+
+    What rounding removes is carried in the state and added back on the next step, so small
+    updates add up.
+
+    Args:
+      format: `mx8`, `mx8-e4m3`, `mx8-e3m4`, `mx9`, `mx10`, `mx10-e2m7`, `mxfp8`, `mxfp8-e4m3`,
+        `mxfp8-e5m2`, `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp4` or `mxint8`.
+      param_filter: as for `static`.
+      block_size: how many weights along the input axis share one power-of-two scale.
+      axis: as for `static`.
+      stacked_axes: as for `static`.
+
+    Returns:
+      An Optax transformation.
+
+    Example:
+      >>> import jaxsparse
+      >>> params = {"kernel": jnp.array([[1.0], [0.3]])}
+      >>> params, _ = jaxsparse.apply_masks(params, compress("mxfp4", "kernel").init(params))
+      >>> params["kernel"].tolist()
+      [[1.0], [0.25]]
+    """
+    chosen, format = parse_filter(param_filter), _options.choice("format", format, FORMATS)
+    options = _states.without_defaults(
+        format=format,
+        block_size=_options.integer("block_size", block_size, 1),
+        axis=_options.optional_integer("axis", axis),
+        stacked_axes=_options.optional_integer("stacked_axes", stacked_axes, 0),
+    )
+    settings = _states.write_settings(options)
+
+    def init(params: PyTree) -> CompressionState:
+        weights = _stage.weights_of(params)
+        (names,) = select([chosen], weights)
+        require_floating(names, weights)
+        for name in names:
+            if jnp.finfo(weights[name].dtype).nmant < max(FORMATS[format].mantissa, 7):
+                raise OptionError(
+                    "format",
+                    f"{name!r} is {weights[name].dtype}, which cannot hold {format!r}. "
+                    "Use bfloat16 or wider weights.",
+                )
+        layouts = {
+            n: layout_of(n, weights, options.get("axis"), options.get("stacked_axes"))
+            for n in names
+        }
+        # A stack moves the input axis only where outputs come first.
+        first = {n: x for n, x in layouts.items() if x.outputs < x.inputs and axis is None}
+        warn_if_ambiguous(list(first), list(first.values()))
+        residual = {name: _stage.zero_residual(weights[name]) for name in names}
+        return CompressionState(settings, jnp.bool(True), _states.mirror(params, residual))
+
+    def update(
+        grads: Arrays, state: CompressionState, weights: Arrays
+    ) -> tuple[Arrays, CompressionState]:
+        if state.settings != settings:
+            raise _states.mismatch(f"it is for {[*state.settings]}, not {[*settings]}")
+        jobs = {name: (codec, weights[name]) for name, codec in codecs_of(state, weights).items()}
+        ok = _stage.check(
+            state.settled, lambda: map_alike(_off_grid, jobs), f"weights left the {format} grid"
+        )
+        return _stage.poisoned(grads, ok), _stage.unsettled(state)
+
+    return optax.GradientTransformationExtraArgs(
+        init, _stage.optax_update(update, lambda state: state.residual)
+    )
+
+
+def _off_grid(codec: Codec, weight: jax.Array) -> jax.Array:
+    return jnp.any((quantise(weight, codec) != weight) & ~jnp.isnan(weight))

@@ -1,0 +1,105 @@
+"""Which axes of a weight are its inputs, its outputs and its stack of layers."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxsparse._filters import default_filter
+from jaxsparse._names import Arrays, listing
+from jaxsparse._options import OptionError
+
+Shape = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """A view of a weight that has one input axis and one output axis.
+
+    The view merges the two axes (heads, head size) of an attention kernel. A vector's input
+    axis is also its output axis.
+    """
+
+    view: Shape
+    inputs: int
+    outputs: int
+    stacked: int
+    ambiguous: bool = False
+
+
+def layout_of(
+    name: str, weights: Arrays, axis: int | None = None, stacked_axes: int | None = None
+) -> Layout:
+    """The layout of `weights[name]`, from its name, its sibling bias and the user's options."""
+    shape = weights[name].shape or (1,)
+    rank = len(shape)
+    if axis is not None and not -rank <= axis < rank:
+        raise OptionError(
+            "axis",
+            f"{axis} is out of range for {name!r}, of shape {shape}. "
+            f"Give an axis from {-rank} to {rank - 1}, or narrow the filter.",
+        )
+    *scope, leaf = name.split(".")
+    siblings = (weights.get(".".join([*scope, other])) for other in ("bias", "b") if other != leaf)
+    bias = next((sibling.shape for sibling in siblings if sibling is not None), None)
+    layer = scope[-1] if scope and leaf == "kernel" else ""
+    splits_heads = layer in ("query", "key", "value")
+    joins_heads = layer == "out" and ".".join([*scope[:-1], "query.kernel"]) in weights
+    outputs_first = leaf == "weight" if axis is None else None
+
+    stacked = _stack_shown_by(bias, shape, outputs_first, splits_heads)
+    if stacked_axes is not None:
+        # One rule may cover a scanned stack and a plain layer beside it.
+        stacked = min(
+            stacked_axes, max(rank - (2 if default_filter(name, weights[name]) else 1), 0)
+        )
+    elif stacked is None and (splits_heads or joins_heads):
+        stacked = max(rank - 3, 0)
+    ambiguous = stacked is None and rank > (4 if "conv" in name.lower() else 2)
+    stacked = stacked or 0
+
+    if rank - stacked == 3 and splits_heads and (axis is None or axis % rank == stacked):
+        view = (*shape[:-2], shape[-2] * shape[-1])
+        return Layout(view, stacked, stacked + 1, stacked)
+    if rank - stacked == 3 and joins_heads and axis is None:
+        view = (*shape[:-3], shape[-3] * shape[-2], shape[-1])
+        return Layout(view, stacked, stacked + 1, stacked)
+    if rank - stacked == 1:
+        return Layout(shape, stacked, stacked, stacked)
+    inputs = axis % rank if axis is not None else stacked + 1 if outputs_first else rank - 2
+    if inputs < stacked:
+        raise OptionError(
+            "axis",
+            f"{axis} is the axis that stacks the layers of {name!r}, of shape {shape}. "
+            "Count from the end (such as -2), or give stacked_axes=0.",
+        )
+    first = inputs != stacked if leaf == "weight" else inputs == rank - 1
+    return Layout(shape, inputs, stacked if first else rank - 1, stacked, ambiguous)
+
+
+def _stack_shown_by(
+    bias: Shape | None, shape: Shape, outputs_first: bool | None, splits_heads: bool
+) -> int | None:
+    """How many leading axes a bias shares with its weight, ahead of the output axes."""
+    if bias is None or len(shape) < 3:
+        return None
+    for outputs in (2, 1) if splits_heads else (1, 2):
+        stack = len(bias) - outputs
+        fits = 0 <= stack < len(shape) - outputs and bias == shape[:stack] + shape[-outputs:]
+        if fits and not outputs_first:
+            return stack
+    for stack in range(len(shape) - 1):  # Equinox gives a convolution's bias trailing ones
+        if bias[: stack + 1] == shape[: stack + 1] and math.prod(bias[stack + 1 :]) == 1:
+            return stack
+    return None
+
+
+def warn_if_ambiguous(names: Sequence[str], layouts: Sequence[Layout]) -> None:
+    """Asks for `stacked_axes` where nothing tells a stack of layers from a convolution."""
+    unclear = [name for name, layout in zip(names, layouts) if layout.ambiguous]
+    if unclear:
+        warnings.warn(
+            f"Nothing shows whether the leading axes of {listing(unclear)} stack independent "
+            "layers, so each is treated as one layer. Give stacked_axes=1 for scanned layers or "
+            "experts, or stacked_axes=0 for a convolution.",
+            stacklevel=2,
+        )

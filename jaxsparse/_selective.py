@@ -1,0 +1,128 @@
+"""Selective gradients: only chosen entries of a parameter train."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxsparse import _options, _stage, _states
+from jaxsparse._devices import sharded_as, with_automatic_axes
+from jaxsparse._filters import FilterSpec, parse_filter, require_floating, select
+from jaxsparse._layout import Layout, layout_of, warn_if_ambiguous
+from jaxsparse._names import Arrays, PyTree, arrays, listing
+from jaxsparse._options import OptionError
+from jaxsparse._schedules import Scalar
+from jaxsparse._scramble import mix, positions
+from jaxsparse._select import order_keys
+from jaxsparse._states import SelectiveGradState
+
+
+def selective_grad(
+    param_filter: FilterSpec = None,
+    init_method: str | Callable[[jax.Array], jax.Array] = "outlier",
+    *,
+    threshold: Scalar = 2.25,
+    axis: int | None = None,
+    stacked_axes: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Trains chosen entries of the matched parameters, and keeps the rest bit-identical.
+
+    Other parameters train as usual. The entries are chosen at `init`, so load the weights first.
+
+    Args:
+      param_filter: as for `static`.
+      init_method: `"outlier"`, or a function from a weight to a boolean array, True to train.
+      threshold: `"outlier"` trains the entries with `|w| >= threshold * std(|w|)`, where the
+        sample deviation is taken across the output axis.
+      axis: as for `static`.
+      stacked_axes: as for `static`.
+
+    Returns:
+      An Optax transformation.
+
+    Example:
+      >>> tx = selective_grad(init_method=lambda weight: weight > 0)
+      >>> params = {"kernel": jnp.array([[-1.0, 1.0]])}
+      >>> tx.update(params, tx.init(params), params)[0]["kernel"].tolist()
+      [[0.0, 1.0]]
+    """
+    chosen = parse_filter(param_filter)
+    axis = _options.optional_integer("axis", axis)
+    stacked_axes = _options.optional_integer("stacked_axes", stacked_axes, 0)
+    if not callable(init_method):
+        _options.choice("init_method", init_method, ["outlier"])
+    if not isinstance(threshold, jax.core.Tracer):
+        threshold = _options.number("threshold", threshold, 0)
+
+    def init(params: PyTree) -> SelectiveGradState:
+        weights = _stage.weights_of(params)
+        (names,) = select([chosen], weights)
+        require_floating(names, weights)
+        if callable(init_method):
+            trainable = {n: _checked(n, weights[n], init_method(weights[n])) for n in names}
+        else:
+            layouts = [layout_of(name, weights, axis, stacked_axes) for name in names]
+            # A stack moves the output axis only where outputs come first.
+            first = [(n, x) for n, x in zip(names, layouts) if x.outputs < x.inputs]
+            warn_if_ambiguous([n for n, _ in first], [x for _, x in first])
+            trainable = {n: _outliers(n, weights[n], x, threshold) for n, x in zip(names, layouts)}
+        return SelectiveGradState(jnp.bool(True), jnp.uint32(0), _states.mirror(params, trainable))
+
+    update = _stage.optax_update(_update, lambda state: state.trainable)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _checked(name: str, weight: jax.Array, mask: jax.Array) -> jax.Array:
+    if np.shape(mask) != weight.shape or jnp.result_type(mask) != bool:
+        raise OptionError(
+            "init_method",
+            f"returned {jnp.result_type(mask)} of shape {np.shape(mask)} for {name!r}. "
+            f"Return a boolean array of shape {weight.shape}.",
+        )
+    return sharded_as(weight, mask)
+
+
+def _outliers(name: str, weight: jax.Array, layout: Layout, threshold: Scalar) -> jax.Array:
+    if layout.view[layout.outputs] < 2:
+        raise OptionError(
+            "init_method",
+            f"'outlier' takes a deviation across the outputs, and {name!r}, of shape "
+            f"{weight.shape}, has only one. Leave it out with param_filter, or give a function.",
+        )
+    return _beyond(weight, threshold, layout)
+
+
+@jax.jit(static_argnames="layout")
+def _beyond(weight: jax.Array, threshold: Scalar, layout: Layout) -> jax.Array:
+    def compare(weight: jax.Array, threshold: Scalar) -> jax.Array:
+        size = jnp.abs(weight).astype(jnp.promote_types(weight.dtype, "float32"))
+        size = size.reshape(layout.view)
+        deviation = size.std(layout.outputs, ddof=1, keepdims=True)
+        return (size >= threshold * deviation).reshape(weight.shape)
+
+    return with_automatic_axes(compare, weight, threshold, like=weight)
+
+
+def _checksum(weights: Arrays, trainable: Arrays) -> jax.Array:
+    total = jnp.uint32(0)
+    for name, mask in trainable.items():
+        bits = order_keys(weights[name]).astype(jnp.uint32) ^ mix(positions(mask.shape))
+        total += jnp.where(mask, 0, mix(bits)).sum(dtype=jnp.uint32)
+    return total
+
+
+def _update(
+    grads: Arrays, state: SelectiveGradState, weights: Arrays
+) -> tuple[Arrays, SelectiveGradState]:
+    trainable = arrays(state.trainable)
+    _states.check_fit(trainable, weights)
+    ok = _stage.check(
+        state.settled,
+        lambda: {f"one of {listing(trainable)}": _checksum(weights, trainable) != state.checksum},
+        "frozen entries have moved",
+    )
+    # The second half discards this checksum, and then the compiler never computes it.
+    state = _stage.unsettled(state)._replace(checksum=_checksum(weights, trainable))
+    return _stage.poisoned({n: jnp.where(trainable[n], g, 0) for n, g in grads.items()}, ok), state

@@ -1,0 +1,83 @@
+"""Training loops and seeded data that the tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxsparse
+
+ENTRANCES = ["apply_updates", "enforce"]
+
+
+def normal(shape, seed=0, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def like(tree, seed):
+    """Seeded noise in the shapes and dtypes of `tree`."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([normal(x.shape, [seed, i], x.dtype) for i, x in enumerate(leaves)])
+
+
+def mlp(dtype=jnp.float32):
+    shapes = {"a": (16, 8), "b": (8, 12)}
+    layers = {
+        n: {"kernel": jnp.zeros(s, dtype), "bias": jnp.zeros(s[1], dtype)}
+        for n, s in shapes.items()
+    }
+    return like(layers, 1000)
+
+
+def flat(tree):
+    """A nested dict's leaves as NumPy arrays, by dotted name."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def stepper(tx, entrance="apply_updates", **extra):
+    """`(params, state, grads) -> (params, state)`, not yet jitted."""
+
+    def step(params, state, grads):
+        updates, state = (jaxsparse.enforce(tx) if entrance == "enforce" else tx).update(
+            grads, state, params, **extra
+        )
+        if entrance == "apply_updates":
+            return jaxsparse.apply_updates(params, updates, state)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def run(tx, params, steps, entrance="apply_updates", grads=like, start_sparse=True, **extra):
+    """`(params, state)` before the first step and after each step."""
+    step, state = jax.jit(stepper(tx, entrance, **extra)), tx.init(params)
+    history = [jaxsparse.apply_masks(params, state) if start_sparse else (params, state)]
+    for i in range(1, steps + 1):
+        history.append(jax.block_until_ready(step(*history[-1], grads(params, i))))
+    return history
+
+
+def masks(state):
+    return {name: np.asarray(mask) for name, mask in jaxsparse.masks(state).items()}
+
+
+def first_mask(tx, weight, name="kernel"):
+    return masks(tx.init({name: weight}))[name]
+
+
+def highest(scores, k):
+    """The reference top-k, by sorting. `scores` must have no ties at the cut."""
+    mask = np.zeros(scores.size, bool)
+    mask[np.argsort(-np.asarray(scores, float).ravel(), kind="stable")[:k]] = True
+    return mask.reshape(scores.shape)
+
+
+def assert_same_bits(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second)):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        np.testing.assert_array_equal(a.ravel().view(np.uint8), b.ravel().view(np.uint8))
