@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxsparse._devices import mesh_of
+from jaxsparse._devices import mesh_of, opaquely
 from jaxsparse._names import PyTree
 
 Static = TypeVar("Static", bound=Hashable)
@@ -29,8 +30,9 @@ def map_alike(
         leaves, structure = jax.tree.flatten(arrays)
         kinds[static, structure, *map(jax.typeof, leaves), name if apart else None].append(name)
 
-    results = {}
-    for (static, *_), names in kinds.items():
+    results: dict[str, PyTree] = {}
+    for names in kinds.values():
+        static = jobs[names[0]][0]
         results.update(zip(names, _loop(function, static, [jobs[name][1] for name in names])))
     return {name: results[name] for name in jobs}
 
@@ -44,5 +46,11 @@ def _loop(
     stacked = jax.lax.map(
         lambda i: function(static, jax.lax.switch(i, pickers)), jnp.arange(len(jobs))
     )
-    leaves, structure = jax.tree.flatten(stacked)
-    return [structure.unflatten(row) for row in zip(*map(jnp.unstack, leaves))]
+    # With its index hidden from the compiler, one kernel serves every row.
+    rows = list(np.arange(len(jobs), dtype=np.uint32))
+    return [_row(stacked, i) for i in opaquely(lambda _: rows, rows[::-1])]
+
+
+@jax.jit
+def _row(stacked: PyTree, i: jax.Array) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, i, keepdims=False), stacked)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,8 @@ def compact(
         counts = {n: k for plan in plans.values() for n, k in _counts(plan, codes).items()}
 
         def pack(weights: Arrays, codes: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-            indices = _indices(codes, counts)
+            jobs = {name: (counts[name], codes[name]) for name in counts}
+            indices = map_alike(lambda count, own: indices_of(_codes.kept(own), count), jobs)
             return indices, _gather(weights, indices), _gather(codes, indices)
 
         like = (dict.fromkeys(codes, 0),) * 3
@@ -82,9 +83,9 @@ def compact(
         return with_automatic_axes(_gather, values, indices, like=indices)
 
     @jax.jit
-    def advance(state: CompactState, weights: Arrays, grads: Arrays) -> CompactState:
-        step = functools.partial(_advance, sparsifier.rules)
-        return with_automatic_axes(step, state, weights, grads, like=state)
+    def advance(state: CompactState, steps: Arrays, weights: Arrays, grads: Arrays) -> Any:
+        function = functools.partial(_advance, sparsifier.rules)
+        return with_automatic_axes(function, state, steps, weights, grads, like=(state, steps))
 
     def update(updates: PyTree, state: CompactState, params: PyTree = None, **extra: Any) -> Any:
         weights, grads, indices = _stage.weights_of(params), arrays(updates), arrays(state.indices)
@@ -97,9 +98,10 @@ def compact(
             put(params, pack(weights, indices)),
             **extra,
         )
-        state = advance(state._replace(inner_state=inner_state), weights, grads)
-        steps = arrays(updates)
-        return put(updates, {n: PackedUpdate(indices[n], steps[n]) for n in indices}), state
+        steps = {name: step for name, step in arrays(updates).items() if name in indices}
+        state, steps = advance(state._replace(inner_state=inner_state), steps, weights, grads)
+        packed = {n: PackedUpdate(where, steps[n]) for n, where in arrays(state.indices).items()}
+        return put(updates, packed), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -108,39 +110,53 @@ def _gather(values: Arrays, indices: Arrays) -> Arrays:
     return {name: gather(values[name], where) for name, where in indices.items()}
 
 
-def _indices(codes: Arrays, counts: dict[str, int]) -> Arrays:
-    jobs = {name: (counts[name], codes[name]) for name in counts}
-    return map_alike(lambda count, codes: indices_of(_codes.kept(codes), count), jobs)
+class _Slots(NamedTuple):
+    """One parameter's packed entries after a mask update."""
+
+    indices: jax.Array
+    codes: jax.Array
+    sources: jax.Array  # each entry's old slot
+
+    def move(self, values: jax.Array) -> jax.Array:
+        """Packed values in their new slots, with zeros for the newly grown."""
+        return jnp.where(_codes.changed(self.codes), 0, values.ravel()[self.sources])
+
+
+def _new_slots(codes: jax.Array, old: jax.Array) -> _Slots:
+    new = indices_of(_codes.kept(codes), old.size)
+    old_slots = unpack(codes.shape, old, jnp.arange(old.size, dtype=jnp.int32))
+    return _Slots(new, gather(codes, new), gather(old_slots, new))
 
 
 def _advance(
-    rules: tuple[Rule, ...], state: CompactState, weights: Arrays, grads: Arrays
-) -> CompactState:
-    """Counts the step. On an update step, moves the moments to their new slots."""
+    rules: tuple[Rule, ...], state: CompactState, steps: Arrays, weights: Arrays, grads: Arrays
+) -> tuple[CompactState, Arrays]:
+    """Counts the step. On an update step, moves the moments and updates to new slots."""
     plans = plans_for(rules, state.sparsity, weights)
     clocks, sparsity = tick(plans, state.sparsity)
 
-    def repack(state: CompactState) -> CompactState:
+    def repack(state: CompactState, steps: Arrays) -> tuple[CompactState, Arrays]:
         old = arrays(state.indices)
         codes = rewire(plans, clocks, weights, {}, grads, dense_codes(state))
-        new = _indices(codes, {name: where.size for name, where in old.items()})
-        codes = _gather(codes, new)
-        slots = {n: jnp.arange(old[n].size, dtype=jnp.int32) for n in old}
-        sources = _gather({n: unpack(weights[n].shape, old[n], slots[n]) for n in old}, new)
+        slots = map_alike(
+            lambda _, job: _new_slots(*job), {n: (None, (codes[n], old[n])) for n in old}
+        )
+
+        def move(values: Arrays) -> Arrays:
+            return {n: slots[n].move(value) for n, value in values.items() if n in old}
 
         survey = Survey(state.inner_state, weights)
         for i in survey.mirrors:
-            moved = {
-                name: jnp.where(_codes.changed(codes[name]), 0, moment.ravel()[sources[name]])
-                for name, moment in survey.copies(i, weights | old).items()
-                if name in old
-            }
-            survey.nodes[i] = put(survey.nodes[i], moved)
-        sparsity = state.sparsity._replace(codes=put(state.sparsity.codes, codes))
-        return CompactState(state.shapes, sparsity, put(state.indices, new), survey.rebuild())
+            survey.nodes[i] = put(survey.nodes[i], move(survey.copies(i, weights | old)))
+        codes = put(state.sparsity.codes, {n: slots[n].codes for n in old})
+        indices = put(state.indices, {n: slots[n].indices for n in old})
+        sparsity = state.sparsity._replace(codes=codes)
+        return CompactState(state.shapes, sparsity, indices, survey.rebuild()), move(steps)
 
     state = state._replace(sparsity=sparsity)
-    return jax.lax.cond(anywhere(sparsity.updated), repack, lambda s: s, state) if clocks else state
+    if not clocks:
+        return state, steps
+    return jax.lax.cond(anywhere(sparsity.updated), repack, lambda *same: same, state, steps)
 
 
 def _check_rule(rule: Rule) -> None:

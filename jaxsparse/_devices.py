@@ -42,6 +42,15 @@ def sharded_as(weight: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.where((weight == weight) | (weight != weight), value, jnp.zeros_like(value))
 
 
+def opaquely(function: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
+    """`function(value)`, in a branch that is always taken.
+
+    XLA fuses nothing into or out of it, and puts the result in the buffers of `value`. A plain
+    `optimization_barrier` is gone before the CPU compiler fuses.
+    """
+    return jax.lax.cond(jax.lax.optimization_barrier(True), function, lambda same: same, value)
+
+
 # A program that gets its mesh from `jit(in_shardings=...)` shows none while it is traced.
 _one_device = Primitive("jaxsparse_one_device")
 _one_device.def_impl(lambda: np.True_)

@@ -14,11 +14,14 @@ def normalise(text: str) -> str:
     return text.replace("/", ".").removeprefix("params.")
 
 
+def unboxed(path: jax.tree_util.KeyPath) -> jax.tree_util.KeyPath:
+    """`path`, less the `.value` of an NNX or Linen box."""
+    return path[:-1] if path and path[-1] == jax.tree_util.GetAttrKey("value") else path
+
+
 def name_of(path: jax.tree_util.KeyPath) -> str:
     """The name of the leaf at `path`."""
-    if path and path[-1] == jax.tree_util.GetAttrKey("value"):  # an NNX or Linen box
-        path = path[:-1]
-    return normalise(jax.tree_util.keystr(path, simple=True, separator="."))
+    return normalise(jax.tree_util.keystr(unboxed(path), simple=True, separator="."))
 
 
 def named(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:

@@ -22,6 +22,14 @@ class PackedUpdate(NamedTuple):
     indices: jax.Array
     values: jax.Array
 
+    def add_to(self, weight: jax.Array) -> jax.Array:
+        """`weight` plus this update, rounded once, as `optax.apply_updates` would."""
+        entries, values = weight.ravel().at[self.indices.ravel()], self.values.ravel()
+        if values.dtype == weight.dtype:
+            return entries.add(values, **_IN_ORDER).reshape(weight.shape)
+        total = (entries.get(**_IN_ORDER) + values).astype(weight.dtype)
+        return entries.set(total, **_IN_ORDER).reshape(weight.shape)
+
     def __radd__(self, other: Any) -> NoReturn:
         raise TypeError(
             "compact gives packed updates, which optax.apply_updates cannot apply. Call "
@@ -49,11 +57,7 @@ def gather(dense: jax.Array, indices: jax.Array) -> jax.Array:
     return dense.ravel().at[indices.ravel()].get(**_IN_ORDER).reshape(indices.shape)
 
 
-def scatter(dense: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
-    """`dense`, with `values` at `indices`."""
-    return dense.ravel().at[indices.ravel()].set(values.ravel(), **_IN_ORDER).reshape(dense.shape)
-
-
 def unpack(shape: Shape, indices: jax.Array, values: jax.Array) -> jax.Array:
     """Zeros, with `values` at `indices`."""
-    return scatter(jnp.zeros(math.prod(shape), values.dtype), indices, values).reshape(shape)
+    zeros = jnp.zeros(math.prod(shape), values.dtype)
+    return zeros.at[indices.ravel()].set(values.ravel(), **_IN_ORDER).reshape(shape)

@@ -57,7 +57,7 @@ class Plan:
             np.repeat([grid.size for grid in grids], repeats),
             np.repeat([sum(d) / math.prod(d) for d in dims], repeats),
         )
-        split = np.split if isinstance(counts, np.ndarray) else jnp.split
+        split: Any = np.split if isinstance(counts, np.ndarray) else jnp.split
         parts = split(counts, np.cumsum(repeats)[:-1])
         return {n: part.reshape(grid.groups) for n, part, grid in zip(self.names, parts, grids)}
 

@@ -75,7 +75,7 @@ def selective_grad(
 
 
 def _checked(name: str, weight: jax.Array, mask: jax.Array) -> jax.Array:
-    if np.shape(mask) != weight.shape or jnp.result_type(mask) != bool:
+    if np.shape(mask) != weight.shape or jnp.result_type(mask) != np.bool_:
         raise OptionError(
             "init_method",
             f"returned {jnp.result_type(mask)} of shape {np.shape(mask)} for {name!r}. "

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse import _codes
-from jaxsparse._devices import anywhere, with_automatic_axes
+from jaxsparse._devices import anywhere, opaquely, with_automatic_axes
 from jaxsparse._mx import Codec, quantise
 from jaxsparse._names import Arrays, PyTree, arrays, listing, put
-from jaxsparse._packing import PackedUpdate, gather, scatter, unpack
+from jaxsparse._packing import PackedUpdate, unpack
 from jaxsparse._states import (
     CompactState,
     CompressionState,
@@ -42,6 +42,10 @@ class _Hold(NamedTuple):
     codec: Codec | None = None
     rounded_off: jax.Array | None = None  # the residual of `compress`
 
+    def residuals(self) -> list[jax.Array]:
+        """What earlier steps left over."""
+        return [r for r in (self.pruned, self.rounded_off) if r is not None]
+
     def keep(self) -> jax.Array:
         """Where the weight may be non-zero."""
         assert self.codes is not None
@@ -69,36 +73,55 @@ def _holds(states: list[Any], weights: Arrays) -> dict[str, _Hold]:
     return {name: _Hold(**fields) for name, fields in asked.items()}
 
 
-def _apply(weight: jax.Array, update: Any, hold: _Hold) -> tuple[jax.Array, jax.Array, _Hold]:
-    """The new weight, an update that leads to it, and the hold with its new residuals."""
+def _apply(
+    weight: jax.Array, update: Any, hold: _Hold, one: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The new weight, an update that leads to it, and the total before pruning and rounding."""
     if isinstance(update, PackedUpdate):
         update = unpack(weight.shape, *update)
     if update is None:
         update = jnp.full_like(weight, -0.0)
     if hold.trainable is not None:
         update = jnp.where(hold.trainable, update, -0.0)  # adding -0.0 changes no bit
-    if hold.pruned is not None:
-        update = update + hold.pruned
-    total = weight + update if hold.rounded_off is None else weight + hold.rounded_off + update
-    kept = total
-    if hold.codes is not None:
-        kept, update = jnp.where(hold.keep(), total, 0), jnp.where(hold.keep(), update, -weight)
-    if hold.pruned is not None:
-        hold = hold._replace(pruned=jnp.where(hold.keep(), 0, total).astype(hold.pruned.dtype))
-    if hold.codec is None or hold.rounded_off is None:
-        return kept.astype(weight.dtype), update, hold
-    wide = hold.rounded_off.dtype  # a narrower difference would leave the grid
-    rounded = quantise(kept, hold.codec).astype(weight.dtype)
-    hold = hold._replace(rounded_off=(kept - rounded).astype(wide))
-    return rounded, rounded.astype(wide) - weight.astype(wide), hold
+    total = sum(hold.residuals(), weight) + update
+    if hold.residuals():
+        total = total / one  # XLA computes a quotient once, where it would repeat a sum
+    kept = total if hold.codes is None else jnp.where(hold.keep(), total, 0)
+    new = (kept if hold.codec is None else quantise(kept, hold.codec)).astype(weight.dtype)
+    if hold.residuals():  # a narrower difference would leave the grid
+        update = new.astype(total.dtype) - weight
+    elif hold.codes is not None:
+        update = jnp.where(hold.keep(), update, -weight)
+    return new, update, total
+
+
+def _split_residuals(holds: dict[str, _Hold], totals: Arrays, weights: Arrays) -> None:
+    """Carries over what the new weights do not hold of the totals."""
+    totals = {name: total for name, total in totals.items() if holds[name].residuals()}
+
+    def left(name: str, total: jax.Array) -> jax.Array:
+        hold = holds[name]
+        if hold.codes is not None and hold.pruned is None:
+            total = jnp.where(hold.keep(), total, 0)
+        return total - weights[name]
+
+    rest = opaquely(lambda totals: {n: left(n, total) for n, total in totals.items()}, totals)
+    for name, value in rest.items():
+        hold = holds[name]
+        if hold.pruned is None:
+            holds[name] = hold._replace(rounded_off=value)
+        elif hold.rounded_off is None:
+            holds[name] = hold._replace(pruned=value)
+        else:
+            holds[name] = hold._replace(
+                pruned=jnp.where(hold.keep(), 0, value),
+                rounded_off=jnp.where(hold.keep(), value, 0),
+            )
 
 
 def _apply_packed(state: CompactState, weights: Arrays, updates: dict[str, Any]) -> Arrays:
     """Touches only the kept weights, except on the first step and on update steps."""
-    moved = {}
-    for name, (indices, values) in updates.items():
-        total = gather(weights[name], indices) + values
-        moved[name] = scatter(weights[name], indices, total.astype(weights[name].dtype))
+    moved = {name: update.add_to(weights[name]) for name, update in updates.items()}
 
     def prune(moved: Arrays) -> Arrays:
         codes, updated = dense_codes(state), state.sparsity.updated
@@ -174,7 +197,7 @@ def _check_order(survey: Survey) -> None:
             if survey.chained(place, i) and survey.field(i) == "acc_grads" and changing:
                 raise ValueError(
                     "sparsify is outside MultiSteps, so it would count and rank micro-batches. "
-                    "Wrap the whole chain: optax.MultiSteps(optax.chain(sparsify(...), optimizer), k)."
+                    "Put it inside: optax.MultiSteps(optax.chain(sparsify(...), optimizer), k)."
                 )
 
 
@@ -201,12 +224,14 @@ def _settle(
             alone = (n for n in claimed(state) if holds[n].trainable is None and not holds[n].codec)
             packed = {n: updates[n] for n in alone if isinstance(updates.get(n), PackedUpdate)}
             results.update(_apply_packed(state, weights, packed))
+    totals, one = {}, jax.lax.optimization_barrier(jnp.float32(1))
     for name in sorted(holds.keys() - results.keys()):
-        weight, update, holds[name] = _apply(weights[name], updates.get(name), holds[name])
+        weight, update, totals[name] = _apply(weights[name], updates.get(name), holds[name], one)
         results[name] = update if fold else weight
         # The very sum that the caller will compute, so that the compiler merges the two.
         moved[name] = (weights[name] + update).astype(weight.dtype) if fold else weight
 
+    _split_residuals(holds, totals, moved)
     _clear_moments(survey, holds, moved)
     _hold_weight_copies(survey, holds, moved)
     for i, state in survey.states():

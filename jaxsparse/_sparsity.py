@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse import _codes, _stage, _states
-from jaxsparse._alike import map_alike
 from jaxsparse._devices import anywhere, with_automatic_axes
 from jaxsparse._filters import FilterSpec, default_filter, matches, parse_filter, select, share_out
 from jaxsparse._masking import Clock, first_codes, next_codes
@@ -217,6 +216,11 @@ def rewire(
     return result
 
 
+@jax.jit
+def _revived(weight: jax.Array, codes: jax.Array) -> jax.Array:
+    return jnp.any((weight != 0) & ~_codes.kept(codes))
+
+
 def _update(
     rules: Sequence[Rule], grads: Arrays, state: SparsityState, weights: Arrays
 ) -> tuple[Arrays, SparsityState]:
@@ -227,14 +231,14 @@ def _update(
         return grads, tick(plans, state)[1]
 
     def revived() -> Arrays:
-        jobs = {name: (None, (weights[name], codes[name])) for name in codes}
-        return map_alike(lambda _, job: jnp.any((job[0] != 0) & ~_codes.kept(job[1])), jobs)
+        return {name: _revived(weights[name], codes[name]) for name in codes}
 
     ok = _stage.check(state.settled, revived, "pruned weights are not zero")
     clocks, state = tick(plans, state)
     if clocks:
+        # Waiting for the check lets XLA change the codes in place.
         codes = jax.lax.cond(
-            anywhere(state.updated),
+            anywhere(state.updated if ok is None else state.updated & ok),
             lambda codes: rewire(plans, clocks, weights, residuals, grads, codes),
             lambda codes: codes,
             codes,
@@ -246,6 +250,9 @@ def _update(
             grad, active = grads[name], _codes.kept_on_entry(codes[name], state.updated)
             if plan.rule.decay is None:
                 passed[name] = jnp.where(active, grad, 0)
+            elif isinstance(plan.rule.decay, float) and plan.rule.decay == 0:
+                # Always true. Reading the new codes lets XLA change the residual in place.
+                passed[name] = jnp.where(codes[name] <= _codes.BEFORE + _codes.NOW, grad, 0)
             else:
                 pruned = jnp.where(active, 0, weights[name] + residuals[name])
                 passed[name] = grad + (plan.rule.decay * pruned).astype(grad.dtype)

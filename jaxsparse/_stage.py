@@ -87,7 +87,7 @@ def poisoned(grads: Arrays, ok: jax.Array | None) -> Arrays:
 
 
 def _alarm(flags: jax.Array, names: list[str], what: str) -> jax.Array:
-    def report(flags: np.ndarray, may_raise: np.ndarray) -> np.ndarray:
+    def report(flags: np.ndarray, may_raise: np.ndarray) -> Any:
         flags = np.asarray(flags)
         faulty = [name for i, name in enumerate(names) if flags[..., i].any()]
         message = (

@@ -75,7 +75,7 @@ class Survey:
 
     def rebuild(self) -> PyTree:
         """`opt_state`, with any nodes that were replaced."""
-        return self.structure.unflatten(self.nodes)
+        return jax.tree.unflatten(self.structure, self.nodes)
 
 
 def sparsity_of(state: SparsityState | CompactState) -> SparsityState:
