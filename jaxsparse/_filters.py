@@ -21,7 +21,8 @@ _NOT_A_WEIGHT_MATRIX = re.compile(
     embed | norm | lm_head | pe_helper
     | (^|[._]) (wte | wpe | emb | ln\d* | bias(es)?) ([._]|$)
     | (^|[._]) (scales? | offset | gain | gamma | beta | cls | cls_?token) (_?\d+)? $
-    | (^|\.) (b\d* | b_[^.]* | cls_[^.]*token[^.]*) $
+    | (^|\.) cls_[^.]*token[^.]* $
+    | \. (?-i: b\d* | b_[^.]* ) $
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -71,6 +72,10 @@ def parse_filter(spec: FilterSpec) -> Filter:
 
 def matches(chosen: Filter, weights: Arrays) -> list[str]:
     """The sorted names of the `weights` that a filter matches."""
+    if chosen is default_filter:  # at the top level, only a `w` beside it shows that `b` is a bias
+        weights = {
+            n: w for n, w in weights.items() if not (n[:1] == "b" and f"w{n[1:]}" in weights)
+        }
     if callable(chosen):
         return sorted(name for name, array in weights.items() if chosen(name, array))
     pattern = re.compile("|".join(map(fnmatch.translate, chosen)))

@@ -79,13 +79,15 @@ def _apply(
     """The new weight, an update that leads to it, and the total before pruning and rounding."""
     if isinstance(update, PackedUpdate):
         update = unpack(weight.shape, *update)
-    if update is None:
-        update = jnp.full_like(weight, -0.0)
-    if hold.trainable is not None:
-        update = jnp.where(hold.trainable, update, -0.0)  # adding -0.0 changes no bit
-    total = sum(hold.residuals(), weight) + update
-    if hold.residuals():
-        total = total / one  # XLA computes a quotient once, where it would repeat a sum
+    if update is None:  # arithmetic would flush subnormal weights to zero
+        carried = sum(hold.residuals(), jnp.zeros_like(weight))
+        total, update = jnp.where(carried == 0, weight, weight + carried), jnp.zeros_like(weight)
+    else:
+        if hold.trainable is not None:
+            update = jnp.where(hold.trainable, update, -0.0)  # adding -0.0 changes no bit
+        total = sum(hold.residuals(), weight) + update
+        if hold.residuals():
+            total = total / one  # XLA computes a quotient once, where it would repeat a sum
     kept = total if hold.codes is None else jnp.where(hold.keep(), total, 0)
     new = (kept if hold.codec is None else quantise(kept, hold.codec)).astype(weight.dtype)
     if hold.residuals():  # a narrower difference would leave the grid

@@ -1,9 +1,13 @@
 """Training loops and seeded data that the tests share."""
 
+import dataclasses
+
+import gfloat
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from gfloat import formats
 
 import jaxsparse
 
@@ -81,3 +85,40 @@ def assert_same_bits(first, second):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         np.testing.assert_array_equal(a.ravel().view(np.uint8), b.ravel().view(np.uint8))
+
+
+def mx_reference(values, format="mxfp4", axis=0, block=32):
+    """`values` on an MX grid, by gfloat."""
+    element = MX_ELEMENTS[format]
+    rows = np.moveaxis(np.asarray(values).astype(np.float64), axis, -1)
+    result = np.empty_like(rows)
+    for index in np.ndindex(rows.shape[:-1]):
+        for start in range(0, rows.shape[-1], block):
+            part = (*index, slice(start, start + block))
+            scale = gfloat.compute_scale_amax(element.emax, rows[part])
+            rounded = gfloat.round_ndarray(element, rows[part] / scale, sat=True)
+            result[part] = np.clip(rounded, -element.max, element.max) * scale
+    return np.moveaxis(result, -1, axis).astype(np.float32)
+
+
+def _all_finite(exponent, mantissa):
+    return dataclasses.replace(
+        formats.format_info_ocp_e2m3,
+        name=f"e{exponent}m{mantissa}",
+        k=1 + exponent + mantissa,
+        precision=mantissa + 1,
+        bias=2 ** (exponent - 1) - 1,
+    )
+
+
+MX_ELEMENTS = {
+    **dict.fromkeys(["mx8", "mx8-e4m3", "mxfp8", "mxfp8-e4m3"], formats.format_info_ocp_e4m3),
+    **dict.fromkeys(["mx10", "mx10-e2m7"], _all_finite(2, 7)),
+    "mx8-e3m4": _all_finite(3, 4),
+    "mx9": _all_finite(2, 6),
+    "mxfp8-e5m2": formats.format_info_ocp_e5m2,
+    "mxfp6-e2m3": formats.format_info_ocp_e2m3,
+    "mxfp6-e3m2": formats.format_info_ocp_e3m2,
+    "mxfp4": formats.format_info_ocp_e2m1,
+    "mxint8": formats.format_info_ocp_int8,
+}

@@ -1,0 +1,64 @@
+"""The transformations that every conformance case runs through, and what must hold for each."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import masks, mx_reference
+
+import jaxsparse
+from jaxsparse import compress, rigl, selective_grad
+
+U = {"freq": 2}
+CUBIC = {"type": "cubic", "final": 0.5, "end": 4}
+
+
+def trains(weight):
+    return weight > 0
+
+
+def ahead(*stages):
+    return lambda optimizer: optax.chain(*stages, optimizer)
+
+
+# Each entry wraps an optimizer. All take the default filter.
+TABLE = {
+    "rigl": ahead(rigl(0.5, U)),
+    "all_stages": ahead(
+        jaxsparse.set(0.5, U), selective_grad(init_method=trains), compress("mx8", None)
+    ),
+    "static": ahead(jaxsparse.static(0.5)),
+    "gmp": ahead(jaxsparse.gmp([0.25, 0.5, 0.75], U, score="saliency")),
+    "set": ahead(jaxsparse.set(0.5, U, [0.5, 0.25])),
+    "ste": ahead(jaxsparse.ste(pattern="2:4", decay=0.1)),
+    "dynamic": ahead(jaxsparse.dynamic(lambda layer: layer.grads, 0.5, U)),
+    "n_of_m": ahead(rigl(None, U, pattern="2:4")),
+    "blocks_erk": ahead(rigl(0.5, U, pattern="2x2", distribution="erk")),
+    "channel": ahead(jaxsparse.gmp(CUBIC, U, pattern="channel")),
+    "balanced": ahead(rigl(0.5, U, balance_out_groups=2)),
+    "global": ahead(jaxsparse.gmp(CUBIC, U, distribution="global")),
+    "selective": ahead(selective_grad(init_method=trains)),
+    "compress": ahead(compress("mx8", None)),
+    "compact": lambda optimizer: jaxsparse.compact(rigl(0.5, U), optimizer),
+}
+COMPRESSED = ("all_stages", "compress")
+
+
+def each(*quick, among=TABLE):
+    """Runs a test on the table. The `quick` entries are in the default suite."""
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in among]
+    return pytest.mark.parametrize("kind", cases)
+
+
+def assert_held(kind, start, params, state):
+    """The promise of `kind`, for flat dicts of weights. `a.kernel` must be among them."""
+    found = masks(state)
+    assert ("a.kernel" in found) == (kind not in ("selective", "compress"))
+    for name, mask in found.items():
+        assert not np.asarray(params[name])[~mask].any()
+    weight, first = np.asarray(params["a.kernel"]), np.asarray(start["a.kernel"])
+    if kind == "selective":
+        np.testing.assert_array_equal(weight[first <= 0], first[first <= 0])
+    if kind in COMPRESSED:
+        np.testing.assert_array_equal(weight.astype(np.float32), mx_reference(weight, "mx8"))
+    assert all(np.isfinite(np.asarray(leaf, float)).all() for leaf in jax.tree.leaves(params))
