@@ -78,8 +78,8 @@ def compress(
     def update(
         grads: Arrays, state: CompressionState, weights: Arrays
     ) -> tuple[Arrays, CompressionState]:
-        if state.settings != settings:
-            raise _states.mismatch(f"it is for {[*state.settings]}, not {[*settings]}")
+        _states.check_settings(state.settings, settings)
+        _stage.take_again([chosen], state.residual, weights)
         jobs = {name: (codec, weights[name]) for name, codec in codecs_of(state, weights).items()}
         ok = _stage.check(
             state.settled, lambda: map_alike(_off_grid, jobs), f"weights left the {format} grid"

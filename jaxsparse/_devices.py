@@ -39,7 +39,7 @@ def with_automatic_axes(function: Callable[..., PyTree], *args: PyTree, like: Py
 
 def sharded_as(weight: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, made to depend on `weight` so that the compiler shards the two alike."""
-    return jnp.where((weight == weight) | (weight != weight), value, jnp.zeros_like(value))
+    return value * ((weight == weight) | (weight != weight)).astype(value.dtype)
 
 
 def opaquely(function: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:

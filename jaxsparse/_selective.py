@@ -1,5 +1,6 @@
 """Selective gradients: only chosen entries of a parameter train."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,7 +10,7 @@ import optax
 
 from jaxsparse import _options, _stage, _states
 from jaxsparse._devices import sharded_as, with_automatic_axes
-from jaxsparse._filters import FilterSpec, parse_filter, require_floating, select
+from jaxsparse._filters import Filter, FilterSpec, parse_filter, require_floating, select
 from jaxsparse._layout import Layout, layout_of, warn_if_ambiguous
 from jaxsparse._names import Arrays, PyTree, arrays, listing
 from jaxsparse._options import OptionError
@@ -70,7 +71,7 @@ def selective_grad(
             trainable = {n: _outliers(n, weights[n], x, threshold) for n, x in zip(names, layouts)}
         return SelectiveGradState(jnp.bool(True), jnp.uint32(0), _states.mirror(params, trainable))
 
-    update = _stage.optax_update(_update, lambda state: state.trainable)
+    update = _stage.optax_update(functools.partial(_update, chosen), lambda state: state.trainable)
     return optax.GradientTransformationExtraArgs(init, update)
 
 
@@ -114,9 +115,10 @@ def _checksum(weights: Arrays, trainable: Arrays) -> jax.Array:
 
 
 def _update(
-    grads: Arrays, state: SelectiveGradState, weights: Arrays
+    chosen: Filter, grads: Arrays, state: SelectiveGradState, weights: Arrays
 ) -> tuple[Arrays, SelectiveGradState]:
     trainable = arrays(state.trainable)
+    _stage.take_again([chosen], trainable, weights)
     _states.check_fit(trainable, weights)
     ok = _stage.check(
         state.settled,

@@ -11,9 +11,9 @@ import optax
 
 from jaxsparse import _codes, _stage, _states
 from jaxsparse._devices import anywhere, with_automatic_axes
-from jaxsparse._filters import FilterSpec, default_filter, matches, parse_filter, select, share_out
+from jaxsparse._filters import FilterSpec, parse_filter, select
 from jaxsparse._masking import Clock, first_codes, next_codes
-from jaxsparse._names import Arrays, PyTree, arrays, listing, put
+from jaxsparse._names import Arrays, PyTree, arrays, put
 from jaxsparse._options import OptionError, is_mapping
 from jaxsparse._plan import Plan
 from jaxsparse._rule import Rule
@@ -164,16 +164,9 @@ def initial_state(rules: Sequence[Rule], params: PyTree, grads: Arrays) -> Spars
 
 def plans_for(rules: Sequence[Rule], state: SparsityState, weights: Arrays) -> dict[int, Plan]:
     """The plan of each rule that masks something. Refuses a state from another config."""
-    masked = sorted(arrays(state.codes))
-    if state.settings != _settings(rules):
-        raise _states.mismatch(f"it is for {[*state.settings]}, not {[*_settings(rules)]}")
-    first = rules[0].param_filter if len(rules) == 1 else default_filter
-    if callable(first) and first is not default_filter:  # it may read values, so ask only once
-        return _plans(rules, [masked], weights)
-    plans = _plans(rules, share_out([matches(r.param_filter, weights) for r in rules]), weights)
-    if differing := {name for plan in plans.values() for name in plan.names} ^ {*masked}:
-        raise _states.mismatch(f"they differ on whether {listing(sorted(differing))} has a mask")
-    return plans
+    _states.check_settings(state.settings, _settings(rules))
+    filters, dense = [r.param_filter for r in rules], [r.algorithm == "dense" for r in rules]
+    return _plans(rules, _stage.take_again(filters, state.codes, weights, dense), weights)
 
 
 def tick(plans: dict[int, Plan], state: SparsityState) -> tuple[dict[int, Clock], SparsityState]:

@@ -1,7 +1,7 @@
 """What the three transformations share: their Optax interface and the right-or-loud check."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import optax
 from jax.sharding import PartitionSpec
 
 from jaxsparse._devices import anywhere, mesh_of, on_one_device, sharded_as, with_automatic_axes
+from jaxsparse._filters import Filter, default_filter, matches, share_out
 from jaxsparse._names import Arrays, PyTree, arrays, listing, put
 from jaxsparse._states import mismatch
 
@@ -51,6 +52,20 @@ def optax_update(update: Update, held: Callable[[Any], PyTree]) -> Any:
         return put(updates, grads), state
 
     return update_fn
+
+
+def take_again(
+    filters: Sequence[Filter], held: PyTree, weights: Arrays, dense: Sequence[bool] = (False,)
+) -> list[list[str]]:
+    """The names that each filter took at `init`. Refuses a state that holds other ones."""
+    names = sorted(arrays(held))
+    if len(filters) == 1 and callable(filters[0]) and filters[0] is not default_filter:
+        return [names]  # it may read the values, which are traced by now
+    taken = share_out([matches(chosen, weights) for chosen in filters])
+    expected = {name for own, skip in zip(taken, dense) if not skip for name in own}
+    if odd := expected ^ {*names}:
+        raise mismatch(f"they differ on whether param_filter takes {listing(sorted(odd))}")
+    return taken
 
 
 def zero_residual(weight: jax.Array) -> jax.Array:

@@ -95,6 +95,12 @@ def mismatch(detail: str) -> ValueError:
     )
 
 
+def check_settings(stored: Settings, expected: Settings) -> None:
+    """Refuses a state that was made with other options."""
+    if stored != expected:
+        raise mismatch(f"it is for {', '.join(stored)}, not {', '.join(expected)}")
+
+
 def check_fit(values: Mapping[str, Any], weights: Arrays) -> None:
     """Refuses state that has no parameter of its name and shape."""
     for name, value in values.items():

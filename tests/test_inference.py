@@ -57,5 +57,5 @@ def test_other_uses_get_the_dense_weight():
 
 
 def test_a_dense_model_is_refused():
-    with pytest.raises(ValueError, match="min_sparsity: .*Prune first"):
+    with pytest.raises(ValueError, match=r"min_sparsity: .*Prune first"):
         to_sparse({"w": normal((10, 20))})

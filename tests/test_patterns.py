@@ -31,7 +31,7 @@ def units_of(mask, pattern):
 
 @pytest.mark.parametrize(
     ("algorithm", "pattern", "distribution"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in ("set", "ste"))) for case in SWEEP],
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] != "rigl")) for case in SWEEP],
 )
 def test_counts_and_structure_hold_after_every_update(algorithm, pattern, distribution):
     levels = [0.0, 0.25, 0.25, 0.5] if algorithm == "gmp" else [0.5] * 4

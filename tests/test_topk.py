@@ -55,7 +55,7 @@ def test_count_past_float32_precision_is_exact():
 
 def test_ties_are_spread_evenly():
     mask = np.asarray(topk_mask(jnp.ones((64, 1024)), 6554))
-    assert 60 < mask.sum(1).min() and mask.sum(1).max() < 150
+    assert mask.sum(1).min() > 60 and mask.sum(1).max() < 150
 
 
 def test_vmap_over_scores_and_k():

@@ -155,7 +155,7 @@ def test_the_check_fails_on_every_device_together(kind, how):
             jax.jit(bare_step_and_norm(tx)),
         )
     carry = jax.block_until_ready(step(params, tx.init(params), params))
-    with pytest.raises(Exception, match="jaxsparse.enforce"):
+    with pytest.raises(Exception, match=r"jaxsparse\.enforce"):
         jax.block_until_ready(step(*carry[:2], params))
 
 
