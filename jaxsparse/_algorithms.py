@@ -19,7 +19,10 @@ def _algorithm(name: str, arguments: dict[str, Any], **behaviour: Any) -> Sparsi
 
     The signatures spell every option out, for `help` and for `optax.inject_hyperparams`.
     """
-    options = {k: v for k, v in arguments.items() if k not in ("update", "score")} | behaviour
+    options = {k: v for k, v in arguments.items() if k != "update"} | behaviour
+    if "score" in options:
+        score = _scores.parse_score(options.pop("score"))
+        options |= {"update_mask": score, "ranks_gradients": score is _scores.saliency}
     if "drop_fraction" in options:
         options["drop_fraction"] = parse_schedule("drop_fraction", options["drop_fraction"])
     updates = parse_updates(arguments["update"]) if "update" in arguments else NEVER
@@ -107,14 +110,7 @@ def gmp(
     Reference:
       Zhu and Gupta, To prune, or not to prune, 2017.
     """
-    tx = _algorithm(
-        "gmp",
-        locals(),
-        update_mask=_scores.parse_score(score),
-        default_init="topk",
-        kept_first=True,
-        ranks_gradients=_scores.parse_score(score) is _scores.saliency,
-    )
+    tx = _algorithm("gmp", locals(), default_init="topk", kept_first=True)
     if sparsity is not None and isinstance(tx.rules[0].sparsity.constant, float):
         raise OptionError(
             "sparsity",
@@ -209,6 +205,7 @@ def ste(
     update: UpdateSpec | None = None,
     decay: Scalar = 0.0,
     *,
+    score: str | Chooser = "magnitude",
     param_filter: FilterSpec = None,
     init_method: InitMethod = None,
     seed: int | jax.Array = 0,
@@ -223,6 +220,7 @@ def ste(
       sparsity: a level or a schedule. It starts from `"topk"`; `static` lists the shared options.
       update: the update steps, as for `gmp`. By default, every step.
       decay: adds `decay * weight` to the gradient of each pruned weight, which gives SR-STE.
+      score: as for `gmp`. It sees the dense weights.
 
     Returns:
       An Optax transformation.
@@ -235,7 +233,7 @@ def ste(
     """
     if not isinstance(decay, jax.core.Tracer):
         decay = _options.number("decay", decay, 0)
-    return _algorithm("ste", locals(), update_mask=_scores.magnitude, default_init="topk")
+    return _algorithm("ste", locals(), default_init="topk")
 
 
 def dynamic(

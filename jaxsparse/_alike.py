@@ -1,6 +1,7 @@
 """Compiling a function once for all the parameters that look alike."""
 
 import collections
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
@@ -20,21 +21,28 @@ def map_alike(
     """`{name: function(static, arrays)}`, as one loop for each kind of job.
 
     Compile time then grows with the number of shapes, not of parameters. The loop picks one
-    job's arrays at a time, since stacking them would copy the whole model. On a mesh, jobs
-    stay apart: equal shapes may be sharded differently there.
+    job's arrays at a time, since stacking them would copy the whole model. On a mesh, equal
+    shapes may be sharded differently, so there a loop joins only one layer of repeated blocks.
     """
     mesh = mesh_of([arrays for _, arrays in jobs.values()])
     apart = mesh is not None and not mesh.are_all_axes_manual
     kinds = collections.defaultdict(list)
     for name, (static, arrays) in jobs.items():
         leaves, structure = jax.tree.flatten(arrays)
-        kinds[static, structure, *map(jax.typeof, leaves), name if apart else None].append(name)
+        kinds[static, structure, *map(jax.typeof, leaves), _role(name) if apart else None].append(
+            name
+        )
 
     results: dict[str, PyTree] = {}
     for names in kinds.values():
         static = jobs[names[0]][0]
         results.update(zip(names, _loop(function, static, [jobs[name][1] for name in names])))
     return {name: results[name] for name in jobs}
+
+
+def _role(name: str) -> str:
+    """`blocks.3.mlp.kernel` without its 3. In `Dense_3.kernel`, the 3 numbers no block."""
+    return re.sub(r"\d+(?=\..+\.)", "", name, count=1)
 
 
 def _loop(

@@ -7,7 +7,7 @@ import optax
 from jaxsparse import _options, _stage, _states
 from jaxsparse._alike import map_alike
 from jaxsparse._filters import FilterSpec, parse_filter, require_floating, select
-from jaxsparse._layout import layout_of, warn_if_ambiguous
+from jaxsparse._layout import check_layouts, layout_of
 from jaxsparse._mx import FORMATS, Codec, quantise
 from jaxsparse._names import Arrays, PyTree
 from jaxsparse._options import OptionError
@@ -46,32 +46,28 @@ def compress(
       [[1.0], [0.25]]
     """
     chosen, format = parse_filter(param_filter), _options.choice("format", format, FORMATS)
-    options = _states.without_defaults(
-        format=format,
-        block_size=_options.integer("block_size", block_size, 1),
-        axis=_options.optional_integer("axis", axis),
-        stacked_axes=_options.optional_integer("stacked_axes", stacked_axes, 0),
+    block_size = _options.integer("block_size", block_size, 1)
+    axis = _options.optional_integer("axis", axis)
+    stacked_axes = _options.optional_integer("stacked_axes", stacked_axes, 0)
+    settings = _states.write_settings(
+        _states.without_defaults(
+            format=format, block_size=block_size, axis=axis, stacked_axes=stacked_axes
+        )
     )
-    settings = _states.write_settings(options)
 
     def init(params: PyTree) -> CompressionState:
         weights = _stage.weights_of(params)
         (names,) = select([chosen], weights)
         require_floating(names, weights)
         for name in names:
-            if jnp.finfo(weights[name].dtype).nmant < max(FORMATS[format].mantissa, 7):
+            if weights[name].dtype.itemsize < 2:
                 raise OptionError(
                     "format",
                     f"{name!r} is {weights[name].dtype}, which cannot hold {format!r}. "
                     "Use bfloat16 or wider weights.",
                 )
-        layouts = {
-            n: layout_of(n, weights, options.get("axis"), options.get("stacked_axes"))
-            for n in names
-        }
-        # A stack moves the input axis only where outputs come first.
-        first = {n: x for n, x in layouts.items() if x.outputs < x.inputs and axis is None}
-        warn_if_ambiguous(list(first), list(first.values()))
+        layouts = {name: layout_of(name, weights, axis, stacked_axes) for name in names}
+        check_layouts(layouts, uses_axes=True, ranks=False)
         residual = {name: _stage.zero_residual(weights[name]) for name in names}
         return CompressionState(settings, jnp.bool(True), _states.mirror(params, residual))
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxsparse._filters import default_filter
@@ -23,7 +23,8 @@ class Layout(NamedTuple):
     inputs: int
     outputs: int
     stacked: int
-    ambiguous: bool = False
+    ambiguous: bool = False  # nothing shows whether the leading axes are a stack
+    contradicted: bool = False  # called `weight`, but its bias shows (in, out)
 
 
 def layout_of(
@@ -73,7 +74,8 @@ def layout_of(
             "Count from the end (such as -2), or give stacked_axes=0.",
         )
     first = inputs != stacked if leaf == "weight" else inputs == rank - 1
-    return Layout(shape, inputs, stacked if first else rank - 1, stacked, ambiguous)
+    contradicted = bool(outputs_first) and rank == 2 and bias == shape[1:] != shape[:1]
+    return Layout(shape, inputs, stacked if first else rank - 1, stacked, ambiguous, contradicted)
 
 
 def _stack_shown_by(
@@ -93,9 +95,16 @@ def _stack_shown_by(
     return None
 
 
-def warn_if_ambiguous(names: Sequence[str], layouts: Sequence[Layout]) -> None:
-    """Asks for `stacked_axes` where nothing tells a stack of layers from a convolution."""
-    unclear = [name for name, layout in zip(names, layouts) if layout.ambiguous]
+def check_layouts(layouts: Mapping[str, Layout], *, uses_axes: bool, ranks: bool) -> None:
+    """Asks for `axis` or `stacked_axes` where a wrong guess would change the result."""
+    if uses_axes and (swapped := [name for name, x in layouts.items() if x.contradicted]):
+        raise OptionError(
+            "axis",
+            f"is not given, so {listing(swapped)} would count as (out, in), but the bias beside "
+            "it shows (in, out), as in GPT-2. Give axis=0.",
+        )
+    # Without ranking, a stack matters only where it moves the axes: when outputs come first.
+    unclear = [n for n, x in layouts.items() if x.ambiguous and (ranks or x.outputs < x.inputs)]
     if unclear:
         warnings.warn(
             f"Nothing shows whether the leading axes of {listing(unclear)} stack independent "

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxsparse._counts import apportion, remaining
 from jaxsparse._filters import require_floating
-from jaxsparse._layout import layout_of, warn_if_ambiguous
+from jaxsparse._layout import check_layouts, layout_of
 from jaxsparse._names import Arrays, listing
 from jaxsparse._options import OptionError
-from jaxsparse._patterns import grid_of
+from jaxsparse._patterns import UNSTRUCTURED, grid_of
 from jaxsparse._rule import Rule
 from jaxsparse._schedules import Scalar
 
@@ -65,7 +65,12 @@ class Plan:
         """Refuses, or warns of, what only the parameters reveal. It runs at `init`."""
         rule = self.rule
         require_floating(self.names, weights)
-        warn_if_ambiguous(self.names, list(self.layouts.values()))
+        plain = (rule.pattern, rule.balance) == (UNSTRUCTURED, (1, 1))
+        check_layouts(
+            self.layouts,
+            uses_axes=not plain or rule.start == "checkerboard",
+            ranks=not rule.start_is_given,
+        )
         if rule.stacked_axes and all(x.stacked < rule.stacked_axes for x in self.layouts.values()):
             raise OptionError(
                 "stacked_axes",

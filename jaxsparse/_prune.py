@@ -41,8 +41,6 @@ def prune(
       >>> prune({"kernel": jnp.array([[1.0, -4.0], [3.0, 2.0]])}, 0.5)["kernel"].tolist()
       [[0.0, -4.0], [3.0, 0.0]]
     """
-    if isinstance(spec, tuple) and not spec and not options:
-        raise OptionError("spec", "is missing. Give a level, such as 0.5, or pattern='2:4'.")
     gradients = arrays(grads)
     check_fit(gradients, arrays(params))
     rules = [_one_shot(rule, score) for rule in rules_of(spec, options)]

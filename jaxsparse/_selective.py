@@ -11,7 +11,7 @@ import optax
 from jaxsparse import _options, _stage, _states
 from jaxsparse._devices import sharded_as, with_automatic_axes
 from jaxsparse._filters import Filter, FilterSpec, parse_filter, require_floating, select
-from jaxsparse._layout import Layout, layout_of, warn_if_ambiguous
+from jaxsparse._layout import Layout, check_layouts, layout_of
 from jaxsparse._names import Arrays, PyTree, arrays, listing
 from jaxsparse._options import OptionError
 from jaxsparse._schedules import Scalar
@@ -64,11 +64,9 @@ def selective_grad(
         if callable(init_method):
             trainable = {n: _checked(n, weights[n], init_method(weights[n])) for n in names}
         else:
-            layouts = [layout_of(name, weights, axis, stacked_axes) for name in names]
-            # A stack moves the output axis only where outputs come first.
-            first = [(n, x) for n, x in zip(names, layouts) if x.outputs < x.inputs]
-            warn_if_ambiguous([n for n, _ in first], [x for _, x in first])
-            trainable = {n: _outliers(n, weights[n], x, threshold) for n, x in zip(names, layouts)}
+            layouts = {name: layout_of(name, weights, axis, stacked_axes) for name in names}
+            check_layouts(layouts, uses_axes=True, ranks=False)
+            trainable = {n: _outliers(n, weights[n], layouts[n], threshold) for n in names}
         return SelectiveGradState(jnp.bool(True), jnp.uint32(0), _states.mirror(params, trainable))
 
     update = _stage.optax_update(functools.partial(_update, chosen), lambda state: state.trainable)

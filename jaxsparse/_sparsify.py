@@ -39,6 +39,8 @@ def sparsify(spec: Any = (), **options: Any) -> Sparsifier:
 
 def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
     """The rules of `sparsify(spec, **options)`."""
+    if isinstance(spec, tuple) and not spec and not options:
+        raise OptionError("spec", "is missing. Give a level such as 0.9, or None for dense.")
     overrides = _entries(options)
     if not _is_config(spec):
         if "sparsity" in overrides:

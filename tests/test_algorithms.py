@@ -66,8 +66,9 @@ def test_scores(score, reference):
     params = {"kernel": normal((10, 10))}
     grads = like(params, 1)
     expected = highest(reference(params["kernel"], grads["kernel"]), 40)
-    _, state = run(with_sgd(gmp([0, 0.6], score=score)), params, 1)[-1]
-    np.testing.assert_array_equal(masks(state)["kernel"], expected)
+    for algorithm in gmp, ste:
+        _, state = run(with_sgd(algorithm([0, 0.6], score=score)), params, 1)[-1]
+        np.testing.assert_array_equal(masks(state)["kernel"], expected)
     pruned = jaxsparse.prune(params, 0.6, score=score, grads=grads)
     np.testing.assert_array_equal(pruned["kernel"], params["kernel"] * expected)
 

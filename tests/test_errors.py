@@ -58,7 +58,11 @@ AT_CONSTRUCTION = [
     (lambda: selective_grad(init_method="outliers"), r"Did you mean 'outlier'"),
     (lambda: prune(mlp(), [0, 0.5], algorithm="gmp"), r"prune acts once"),
     (lambda: prune(mlp(), 0.5, score="saliency"), r"score: needs gradients"),
-    (lambda: prune(mlp()), r"spec: is missing"),
+    (lambda: sparsify(), r"spec: is missing"),
+    (
+        lambda: prune({"weight": jnp.ones((8, 4)), "bias": jnp.ones(4)}, pattern="2:4"),
+        r"axis: is not given, so 'weight'.*axis=0",
+    ),
     (lambda: selective_grad().init({"kernel": jnp.ones((4, 1))}), r"'kernel'.*has only one"),
     (lambda: static(0.5, param_filter="*").init({"n": jnp.arange(4)}), r"'n', which is int32"),
     (lambda: static(0.5).init({"a.b": jnp.eye(2), "a/b": jnp.eye(2)}), r"both called 'a.b'"),

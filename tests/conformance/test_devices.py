@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+import re
 import socket
 import subprocess
 import sys
@@ -76,6 +77,24 @@ def test_the_unstructured_update_gathers_nothing(axes, kind):
     params, tx = jax.device_put(model(), shardings("fsdp", axes)), TABLE[kind](SGD)
     program = jax.jit(stepper(tx)).lower(params, tx.init(params), params).compile().as_text()
     assert "all-reduce" in program and "all-gather" not in program and "all-to-all" not in program
+
+
+@AXES
+def test_repeated_blocks_share_a_program_and_keep_their_sharding(axes):
+    tx, blocks = TABLE["rigl"](SGD), [like(model(), i) for i in range(3)]
+    where = [shardings("fsdp", axes)] * 3
+    params = jax.device_put(blocks, where)
+    step, carry = jax.jit(stepper(tx)), (params, tx.init(params))
+    lowered = step.lower(*carry, params)
+    assert not re.search("all-gather|all-to-all", lowered.compile().as_text())
+    one_block = step.lower(params[:1], tx.init(params[:1]), params[:1]).as_text()
+    assert lowered.as_text().count("stablehlo.while") == one_block.count("stablehlo.while") + 2
+
+    found = jaxsparse.masks(step(*jax.block_until_ready(step(*carry, params)), params)[1])
+    expected = masks(run(tx, blocks, 2, grads=lambda p, _: p, start_sparse=False)[-1][1])
+    for name, mask in found.items():
+        np.testing.assert_array_equal(mask, expected[name])
+        assert mask.sharding.is_equivalent_to(where[0][name[2]]["kernel"], 2)
 
 
 @AXES
