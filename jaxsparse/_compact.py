@@ -2,18 +2,17 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.extend import core
 
 from jaxsparse import _codes, _stage, _states
 from jaxsparse._alike import map_alike
 from jaxsparse._devices import anywhere, with_automatic_axes
+from jaxsparse._elementwise import PLAIN, check_optimizer
 from jaxsparse._names import Arrays, PyTree, arrays, put
 from jaxsparse._options import OptionError
 from jaxsparse._packing import PackedUpdate, gather, indices_of, unpack
@@ -21,9 +20,7 @@ from jaxsparse._plan import Plan
 from jaxsparse._rule import Rule
 from jaxsparse._sparsity import Sparsifier, plans_for, rewire, tick
 from jaxsparse._states import CompactState
-from jaxsparse._survey import NOT_MOMENTS, Survey, dense_codes, is_state
-
-_PLAIN = "Use optax.chain(sparsifier, optimizer)."
+from jaxsparse._survey import Survey, dense_codes
 
 
 def compact(
@@ -68,7 +65,7 @@ def compact(
         indices, packed, codes = on_any_mesh({name: weights[name] for name in codes}, codes)
         if codes:
             changing = any(rule.update_mask for rule in sparsifier.rules)
-            _check_optimizer(inner, params, packed, changing)
+            check_optimizer(inner, params, packed, changing)
         # With no leaves this mirrors `params`, so that `optax.tree_map_params` passes over it.
         shapes = _states.write_settings({n: weights[n].shape for n in codes}) if weights else params
         return CompactState(
@@ -171,7 +168,7 @@ def _check_rule(rule: Rule) -> None:
     else:
         return
     raise OptionError(
-        "sparsifier", f"compact needs a fixed number of kept weights, but {problem}. {_PLAIN}"
+        "sparsifier", f"compact needs a fixed number of kept weights, but {problem}. {PLAIN}"
     )
 
 
@@ -185,7 +182,7 @@ def _counts(plan: Plan, codes: Arrays) -> dict[str, int]:
     for name, units in plan.counts(plan.rule.sparsity.at(jnp.int32(0), jnp.int32(0))).items():
         grid = plan.grids[name]
         if math.prod(grid.shape) >= 2**31:
-            raise OptionError("sparsifier", f"{name!r} is too large for 32-bit indices. {_PLAIN}")
+            raise OptionError("sparsifier", f"{name!r} is too large for 32-bit indices. {PLAIN}")
         if _count_is_known(plan.rule):
             counts[name] = int(np.broadcast_to(units, grid.groups).sum()) * grid.unit_size
         elif isinstance(codes[name], jax.core.Tracer):
@@ -197,43 +194,3 @@ def _counts(plan: Plan, codes: Arrays) -> dict[str, int]:
         else:
             counts[name] = int(_codes.kept(codes[name]).sum())
     return counts
-
-
-def _operations(jaxpr: core.Jaxpr) -> Iterator[tuple[Any, ...]]:
-    """Each operation with its constants, or a refusal of one that mixes entries."""
-    for eqn in jaxpr.eqns:
-        name, inner = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
-        shapes = {getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)}
-        if name.startswith(("dot_", "random_", "cum", "sort", "iota", "rev")) or (
-            name.startswith("reduce_") and () not in shapes
-        ):
-            if any(math.prod(shape) > 1 for shape in shapes):
-                yield ("mixes",)
-        elif name not in ("broadcast_in_dim", "reshape", "squeeze", "reshard", "jit"):
-            yield (name, *(str(v.val) for v in eqn.invars if isinstance(v, core.Literal)))
-        for part in inner:
-            yield from _operations(part)
-
-
-def _check_optimizer(optimizer: Any, params: PyTree, packed: Arrays, changing: bool) -> None:
-    """Refuses an optimizer whose arithmetic depends on where the entries are, or how many."""
-
-    def describe(weights: Arrays) -> list[tuple[Any, ...]]:
-        def step(weights: Arrays) -> Any:
-            tree = put(params, weights)
-            return optimizer.update(tree, optimizer.init(tree), tree, value=jnp.float32(1))
-
-        shapes = {n: jax.ShapeDtypeStruct(w.shape, w.dtype) for n, w in weights.items()}
-        return list(_operations(jax.make_jaxpr(step)(shapes).jaxpr))
-
-    weights = arrays(params)
-    survey = Survey(jax.eval_shape(lambda: optimizer.init(put(params, packed))), weights)
-    if any(map(is_state, survey.nodes)):
-        problem = "has jaxsparse in it, which belongs ahead of compact in the chain"
-    elif changing and any(survey.field(i) in NOT_MOMENTS for i in survey.mirrors):
-        problem = "keeps state for pruned weights, as Rprop and MultiSteps do"
-    elif (dense := describe(weights)) != describe(weights | packed) or ("mixes",) in dense:
-        problem = "does not treat each entry alone (Muon, Adafactor and added noise do not)"
-    else:
-        return
-    raise OptionError("optimizer", f"{problem}, so compact cannot match the plain chain. {_PLAIN}")

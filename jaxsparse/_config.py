@@ -15,6 +15,7 @@ from jaxsparse._names import PyTree
 from jaxsparse._options import OptionError, within
 from jaxsparse._selective import selective_grad
 from jaxsparse._sparsify import RULE_KEYS, sparsify
+from jaxsparse._sparsity import Sparsifier
 from jaxsparse._survey import states_in
 
 _SECTIONS = ("sparsity", "selective_grads", "compressions")
@@ -45,17 +46,23 @@ def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
         sections = list(_sections(_read(pathlib.Path(source)) if source else config))
         if not sections and (source or len(config)):
             raise OptionError("", f"found none of the sections {', '.join(_SECTIONS)}. Add one.")
-        stages = list(_stages(sections))
-    chain = optax.chain(*(stage for _, stage in stages))
+        stages = list(_stages(sections)) or [("sparsity", sparsify(None))]
 
     def init(params: PyTree) -> PyTree:
         states = []
         for path, stage in stages:
             with within(source, ": "), within(path):
                 states.append(stage.init(params))
-        return tuple(states_in(states))
+        return tuple(states_in(states)) if len(states) > 1 else states[0]
 
-    return optax.GradientTransformationExtraArgs(init, chain.update)
+    if len(stages) > 1:
+        chain = optax.chain(*(stage for _, stage in stages))
+        return optax.GradientTransformationExtraArgs(init, chain.update)
+    # One stage stays itself, so `compact` takes it and checkpoints move to and from `sparsify`.
+    only = stages[0][1]._replace(init=init)
+    if isinstance(only, Sparsifier):
+        only.rules = stages[0][1].rules
+    return only
 
 
 def _read(path: pathlib.Path) -> Any:
@@ -70,7 +77,9 @@ def _read(path: pathlib.Path) -> Any:
             return json.loads(data, object_pairs_hook=_without_repeats)
         return yaml.YAML(typ="safe", pure=True).load(data) or {}
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise OptionError("", f"is not valid YAML or JSON: {error}") from None
+        raise OptionError(
+            "", f"is not valid YAML or JSON (a glob that starts with * needs quotes): {error}"
+        ) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -143,10 +152,10 @@ def _stages(sections: list[tuple[str, str, Any]]) -> Iterator[tuple[str, Any]]:
     ]
     if len(sparsity) > 1:
         raise OptionError(sparsity[1][0], f"is also given as {sparsity[0][0]}. Remove one.")
-    path, content = sparsity[0] if sparsity else ("sparsity", None)
-    with within(path):
-        stage: Any = sparsify(content)
-    yield path, stage
+    for path, content in sparsity:
+        with within(path):
+            stage: Any = sparsify(content)
+        yield path, stage
 
     makers: dict[str, Callable[..., Any]] = {
         "selective_grads": selective_grad,

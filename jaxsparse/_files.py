@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._encoding import Parts, decode, encode
+from jaxsparse._inference import densified
 from jaxsparse._mx import Codec
 from jaxsparse._names import PyTree, arrays, listing, name_of, named, put, unboxed
 from jaxsparse._states import CompressionState, codecs_of
@@ -38,6 +39,7 @@ def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None)
     """
     import safetensors.numpy
 
+    target, params = _file(path).resolve(), densified(params)
     leaves, codecs = _savable(params), {}
     for state in [] if opt_state is None else states_in(opt_state):
         if isinstance(state, CompressionState):
@@ -68,7 +70,6 @@ def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None)
         )
 
     metadata = {"format": "jaxsparse", "version": _VERSION, "tensors": json.dumps(index)}
-    target = pathlib.Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         with open(draft := os.path.join(folder, "draft"), "wb") as file:
@@ -97,7 +98,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
     """
     import safetensors
 
-    wanted = None if like is None else _savable(like)
+    path, wanted = _file(path), None if like is None else _savable(like)
     try:
         with safetensors.safe_open(path, "numpy") as file:
             index = _index(file.metadata() or {}, set(file.keys()))
@@ -128,13 +129,24 @@ class _Refusal(Exception):
     """A sound file that is not the right one."""
 
 
+def _file(path: Any) -> pathlib.Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"path: got a {type(path).__name__}. The file's path comes first.")
+    if os.path.isdir(path):
+        raise ValueError(f"path: {os.fspath(path)!r} is a folder. Give the path of one file.")
+    return pathlib.Path(path)
+
+
 def _savable(tree: PyTree) -> dict[str, Any]:
     """The leaves, less the functions that an Equinox model has among them."""
     leaves = {name: leaf for name, leaf in named(tree).items() if not callable(leaf)}
     for name, leaf in leaves.items():
         dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
         if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
-            raise ValueError(f"{name!r} is {dtype}, not a number. Pass the parameters alone.")
+            raise ValueError(
+                f"{name!r} is {dtype}, not a number. Leave it out; in NNX, pass "
+                "nnx.state(model, (nnx.Param, nnx.BatchStat))."
+            )
     return leaves
 
 

@@ -88,19 +88,24 @@ def share_out(matched: Sequence[list[str]]) -> list[list[str]]:
     return [[name for name in names if owner[name] == i] for i, names in enumerate(matched)]
 
 
-def select(filters: Sequence[Filter], weights: Arrays) -> list[list[str]]:
+def select(
+    filters: Sequence[Filter], weights: Arrays, dense: Sequence[bool] = (False,)
+) -> list[list[str]]:
     """The names that each filter takes. Refuses, or warns of, what is likely a mistake."""
     matched = [matches(chosen, weights) for chosen in filters]
     taken = share_out(matched)
     if not weights:  # `tree_map_params`, or an empty `partition` group
         return taken
-    for chosen, found, own in zip(filters, matched, taken):
+    matrices = set(matches(default_filter, weights))
+    for chosen, found, own, keeps_dense in zip(filters, matched, taken, dense):
         if not found:
             raise OptionError("param_filter", _selects_nothing(chosen, weights))
-        if not own:
+        # A dense `head.*` that is left with the bias alone has lost what it was written for.
+        lost = keeps_dense and chosen != ("*",) and matrices & {*found} and not matrices & {*own}
+        if not own or lost:
             warnings.warn(
-                f"param_filter: {_describe(chosen)} has no effect: earlier rules shadow all that "
-                "it matches. The first match wins, so move it up or remove it.",
+                f"param_filter: {_describe(chosen)} has no effect: earlier rules shadow the "
+                "weights it matches. The first match wins, so move it up or remove it.",
                 stacklevel=2,
             )
         for glob in () if callable(chosen) else chosen:

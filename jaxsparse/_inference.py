@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.extend import core
 from jaxsparse import _options
 from jaxsparse._filters import FilterSpec, parse_filter, select
 from jaxsparse._layout import layout_of
-from jaxsparse._names import PyTree, arrays, named, put
+from jaxsparse._names import PyTree, arrays, listing, named, put
 from jaxsparse._options import OptionError
 
 
@@ -75,7 +76,7 @@ def to_sparse(
         raise OptionError(
             "min_sparsity",
             f"no two-dimensional weight reaches {least:g}; the sparsest has {most:.3g}. Prune "
-            "first, or lower min_sparsity.",
+            "first, or lower min_sparsity. Convolutions are never converted.",
         )
     return put(params, kernels)
 
@@ -107,7 +108,14 @@ def run_sparse(function: Callable[..., Any]) -> Callable[..., Any]:
             ),
             return_shape=True,
         )([jax.eval_shape(SparseKernel.todense, kernel) for kernel in kernels.values()])
-        outputs = _evaluate(traced, list(kernels.values()))
+        used: set[str] = set()
+        outputs = _evaluate(traced, list(kernels.values()), used)
+        if kernels and "dot_general" not in used:
+            warnings.warn(
+                f"run_sparse found no matrix product with {listing(kernels)} outside scan, cond "
+                "and remat, so nothing runs sparse. The dense weights will be faster.",
+                stacklevel=2,
+            )
         return jax.tree.unflatten(jax.tree.structure(result), map(_dense, outputs))
 
     return forward
@@ -121,7 +129,13 @@ def _dense(value: Any) -> Any:
     return value.todense() if _is_kernel(value) else value
 
 
-def _evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
+def densified(params: PyTree) -> PyTree:
+    """The inverse of `to_sparse`."""
+    return jax.tree.map(_dense, params, is_leaf=_is_kernel)
+
+
+def _evaluate(traced: Any, arguments: Sequence[Any], used: set[str]) -> list[Any]:
+    """Runs a traced function. `used` collects the operations that took a kernel as it is."""
     jaxpr = traced.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments]))
 
@@ -130,21 +144,23 @@ def _evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
 
     for eqn in jaxpr.eqns:
         inputs = read(eqn.invars)
-        outputs = _with_kernel(eqn, inputs) if any(map(_is_kernel, inputs)) else None
+        outputs = _with_kernel(eqn, inputs, used) if any(map(_is_kernel, inputs)) else None
         if outputs is None:
             options = eqn.primitive.get_bind_params(eqn.params)
             with eqn.ctx.manager:
                 outputs = eqn.primitive.bind(*map(_dense, inputs), **options)
             outputs = outputs if eqn.primitive.multiple_results else [outputs]
+        else:
+            used.add(eqn.primitive.name)
         values.update(zip(eqn.outvars, outputs))
     return read(jaxpr.outvars)
 
 
-def _with_kernel(eqn: Any, inputs: list[Any]) -> list[Any] | None:
+def _with_kernel(eqn: Any, inputs: list[Any], used: set[str]) -> list[Any] | None:
     """The results of an operation on a sparse kernel, or None if it needs the dense one."""
     name = eqn.primitive.name
     if name == "jit":
-        return _evaluate(eqn.params["jaxpr"], inputs)
+        return _evaluate(eqn.params["jaxpr"], inputs, used)
     if name == "transpose":
         return [
             dataclasses.replace(inputs[0], axis=eqn.params["permutation"].index(inputs[0].axis))

@@ -11,6 +11,8 @@ from jaxsparse._options import OptionError
 
 Shape = tuple[int, ...]
 
+_USUAL_WINDOWS = [(1, 1), (3, 3), (5, 5), (7, 7)]
+
 
 class Layout(NamedTuple):
     """A view of a weight that has one input axis and one output axis.
@@ -55,7 +57,9 @@ def layout_of(
         )
     elif stacked is None and (splits_heads or joins_heads):
         stacked = max(rank - 3, 0)
-    ambiguous = stacked is None and rank > (4 if "conv" in name.lower() else 2)
+    window = shape[2:] if outputs_first else shape[:-2]
+    convolution = (rank < 5 and "conv" in name.lower()) or window in _USUAL_WINDOWS
+    ambiguous = stacked is None and rank > 2 and not convolution
     stacked = stacked or 0
 
     if rank - stacked == 3 and splits_heads and (axis is None or axis % rank == stacked):

@@ -96,7 +96,8 @@ def number(key: str, value: Any, minimum: float = -math.inf) -> float:
     except (TypeError, ValueError):
         result = math.nan
     if not math.isfinite(result):
-        raise OptionError(key, f"got {value!r}, but this must be a finite number.")
+        hint = " YAML spells None as null." if str(value).lower() == "none" else ""
+        raise OptionError(key, f"got {value!r}, but this must be a finite number.{hint}")
     if result < minimum:
         raise OptionError(key, f"got {value!r}, but this must be at least {minimum}.")
     return result

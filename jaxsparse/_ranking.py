@@ -54,13 +54,13 @@ class Ranking:
             jnp.where(n, safe, jnp.where(a, key, 0)) for a, n, key in zip(active, newborn, dropping)
         ]
         survivors = remaining(count(active, self.drop_groups), drop)
-        kept = top(
-            order, self.drop_groups, jnp.maximum(survivors, count(newborn, self.drop_groups))
-        )
+        survivors = jnp.maximum(survivors, count(newborn, self.drop_groups))
+        kept = top(order, self.drop_groups, survivors)
         if self.rule.pattern.n_of_m:
             kept = [k & allowed for k, allowed in zip(kept, top(order, self.groups, self.target))]
+            survivors = count(kept, self.groups)
 
-        vacancies = jnp.maximum(self.target - count(kept, self.groups), 0)
+        vacancies = jnp.maximum(self.target - survivors, 0)
         grown = top([jnp.where(k, 0, key) for k, key in zip(kept, growing)], self.groups, vacancies)
         return [k | g for k, g in zip(kept, grown)]
 

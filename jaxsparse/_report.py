@@ -10,6 +10,7 @@ from jaxsparse import _codes
 from jaxsparse._counts import count_type, counting_to
 from jaxsparse._devices import with_automatic_axes
 from jaxsparse._filters import default_filter
+from jaxsparse._inference import densified
 from jaxsparse._layout import Layout, layout_of
 from jaxsparse._names import PyTree, arrays
 from jaxsparse._states import CompressionState, SelectiveGradState, check_fit, read_settings
@@ -36,7 +37,7 @@ def report(params: PyTree, opt_state: PyTree = None, *, axis: int | None = None)
       >>> row.actual, row.dead_outputs
       (0.5, 1)
     """
-    weights = arrays(params)
+    weights = arrays(densified(params))
     facts: dict[str, dict[str, Any]] = {name: {} for name in weights}
     first_rule = 0
     for state in [] if opt_state is None else states_in(opt_state):

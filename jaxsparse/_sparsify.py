@@ -1,7 +1,10 @@
 """`sparsify`: every spelling of a sparsity config, read into rules."""
 
 import inspect
+import os
 from typing import Any
+
+import optax
 
 from jaxsparse import _options
 from jaxsparse._algorithms import ALGORITHMS
@@ -42,6 +45,12 @@ def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
     if isinstance(spec, tuple) and not spec and not options:
         raise OptionError("spec", "is missing. Give a level such as 0.9, or None for dense.")
     overrides = _entries(options)
+    if isinstance(spec, optax.GradientTransformation) and not isinstance(spec, Sparsifier):
+        raise OptionError("spec", "is an optimizer. Write optax.chain(sparsify(0.9), optimizer).")
+    if isinstance(spec, os.PathLike | str) and str(spec).lower().endswith(
+        (".yaml", ".yml", ".json")
+    ):
+        raise OptionError("spec", f"got the file {str(spec)!r}. Read it with from_config.")
     if not _is_config(spec):
         if "sparsity" in overrides:
             raise OptionError("sparsity", f"is given twice, once as {spec!r}. Remove one.")

@@ -124,7 +124,8 @@ def _vector(values: Sequence[Any], dtype: Any) -> jax.Array:
 def initial_state(rules: Sequence[Rule], params: PyTree, grads: Arrays) -> SparsityState:
     """Checks the rules against `params`, and makes the first masks."""
     weights = _stage.weights_of(params)
-    plans = _plans(rules, select([rule.param_filter for rule in rules], weights), weights)
+    filters, dense = [r.param_filter for r in rules], [r.algorithm == "dense" for r in rules]
+    plans = _plans(rules, select(filters, weights, dense), weights)
     for plan in plans.values():
         plan.check(weights)
     owners = {name: i for i, plan in plans.items() for name in plan.names}

@@ -67,9 +67,9 @@ class Survey:
         """Each jaxsparse state with its place. There must be one."""
         if not any(map(is_state, self.nodes)):
             raise ValueError(
-                "opt_state holds no jaxsparse state. Pass the state of a chain that has sparsify, "
-                "selective_grad or compress in it; sparsify(None) gives a dense baseline. To "
-                "restore a checkpoint, give tx.init(params) as its target."
+                "opt_state holds no jaxsparse state. It comes after params, and is the state of a "
+                "chain with sparsify, selective_grad or compress in it; sparsify(None) gives a "
+                "dense baseline. To restore a checkpoint, give tx.init(params) as its target."
             )
         return ((i, node) for i, node in enumerate(self.nodes) if is_state(node))
 

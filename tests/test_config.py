@@ -132,6 +132,12 @@ def test_errors_name_the_file_and_the_key(tmp_path, text, message):
         from_config(tmp_path / "bad.yaml").init(mlp())
 
 
+def test_a_lone_section_is_its_own_transformation():
+    configured = from_config({"sparsity": A})
+    chex.assert_trees_all_equal(configured.init(mlp()), sparsify(A).init(mlp()))
+    assert list(masks(jaxsparse.compact(configured, optax.adam(0.1)).init(mlp()))) == ["a.kernel"]
+
+
 def test_default_filter():
     taken = [
         "Dense_0.kernel",

@@ -58,6 +58,10 @@ AT_CONSTRUCTION = [
     (lambda: selective_grad(init_method="outliers"), r"Did you mean 'outlier'"),
     (lambda: prune(mlp(), [0, 0.5], algorithm="gmp"), r"prune acts once"),
     (lambda: prune(mlp(), 0.5, score="saliency"), r"score: needs gradients"),
+    (lambda: sparsify("c.yaml"), r"from_config"),
+    (lambda: sparsify(optax.adam(1.0)), r"is an optimizer"),
+    (lambda: jaxsparse.save(mlp(), "file"), r"path comes first"),
+    (lambda: jaxsparse.load("."), r"is a folder"),
     (lambda: sparsify(), r"spec: is missing"),
     (
         lambda: prune({"weight": jnp.ones((8, 4)), "bias": jnp.ones(4)}, pattern="2:4"),
@@ -136,4 +140,6 @@ def test_likely_mistakes_warn():
     with pytest.warns(UserWarning, match=r"'c.\*' selects no parameter"):
         static(0.5, param_filter=["a.kernel", "c.*"]).init(mlp())
     with pytest.warns(UserWarning, match="'a.kernel' has no effect"):
-        group({"*.kernel": static(0.5), "a.kernel": None}).init(mlp())
+        group({"*.kernel": static(0.5), "a.kernel": static(0.2)}).init(mlp())
+    with pytest.warns(UserWarning, match=r"'a.\*' has no effect"):
+        group(static(0.5), {"a.*": None}).init(mlp())

@@ -52,8 +52,17 @@ def test_other_uses_get_the_dense_weight():
         return {"tied": x @ p["w"].T, "row": p["w"][2], "itself": p["w"]}
 
     params, x = jaxsparse.prune({"w": normal((10, 20))}, 0.9), normal((3, 20))
-    for key, value in run_sparse(forward)(to_sparse(params), x).items():
+    with pytest.warns(UserWarning, match="nothing runs sparse"):
+        results = run_sparse(forward)(to_sparse(params), x)
+    for key, value in results.items():
         np.testing.assert_allclose(value, forward(params, x)[key], atol=1e-6)
+
+
+def test_converted_weights_can_be_saved_and_reported(tmp_path):
+    params = jaxsparse.prune({"w": normal((10, 20))}, 0.9)
+    jaxsparse.save(tmp_path / "model", to_sparse(params))
+    np.testing.assert_array_equal(jaxsparse.load(tmp_path / "model")["w"], params["w"])
+    assert jaxsparse.report(to_sparse(params)).rows == jaxsparse.report(params).rows
 
 
 def test_a_dense_model_is_refused():
