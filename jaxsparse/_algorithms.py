@@ -122,7 +122,7 @@ def gmp(
 
 def _set_scores(layer: Layer) -> tuple[jax.Array, jax.Array]:
     """Drop the smallest weights; grow at random."""
-    return _scores.magnitude(layer), _scores.chance(layer)
+    return _scores.magnitude(layer), layer.noise
 
 
 def set(

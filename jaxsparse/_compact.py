@@ -97,7 +97,7 @@ def compact(
         )
         steps = {name: step for name, step in arrays(updates).items() if name in indices}
         state, steps = advance(state._replace(inner_state=inner_state), steps, weights, grads)
-        packed = {n: PackedUpdate(where, steps[n]) for n, where in arrays(state.indices).items()}
+        packed = {name: PackedUpdate(step) for name, step in steps.items()}
         return put(updates, packed), state
 
     return optax.GradientTransformationExtraArgs(init, update)

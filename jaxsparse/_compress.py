@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse import _options, _stage, _states
+from jaxsparse import _guard, _options, _stage, _states
 from jaxsparse._alike import map_alike
 from jaxsparse._filters import FilterSpec, parse_filter, require_floating, select
 from jaxsparse._layout import check_layouts, layout_of
@@ -69,7 +69,9 @@ def compress(
         layouts = {name: layout_of(name, weights, axis, stacked_axes) for name in names}
         check_layouts(layouts, uses_axes=True, ranks=False)
         residual = {name: _stage.zero_residual(weights[name]) for name in names}
-        return CompressionState(settings, jnp.bool(True), _states.mirror(params, residual))
+        return CompressionState(
+            settings, jnp.bool(True), jnp.uint32(0), _states.mirror(params, residual)
+        )
 
     def update(
         grads: Arrays, state: CompressionState, weights: Arrays
@@ -77,10 +79,13 @@ def compress(
         _states.check_settings(state.settings, settings)
         _stage.take_again([chosen], state.residual, weights)
         jobs = {name: (codec, weights[name]) for name, codec in codecs_of(state, weights).items()}
-        ok = _stage.check(
-            state.settled, lambda: map_alike(_off_grid, jobs), f"weights left the {format} grid"
+        ok, state = _guard.check(
+            state,
+            lambda: map_alike(_off_grid, jobs),
+            {name: weights[name] for name in jobs},
+            f"weights have left the {format} grid, or lost what rounding removed",
         )
-        return _stage.poisoned(grads, ok), _stage.unsettled(state)
+        return _guard.poisoned(grads, ok), state
 
     return optax.GradientTransformationExtraArgs(
         init, _stage.optax_update(update, lambda state: state.residual)

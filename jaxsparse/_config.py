@@ -10,6 +10,7 @@ from typing import Any
 import optax
 
 from jaxsparse import _options
+from jaxsparse._algorithms import ALGORITHMS
 from jaxsparse._compress import compress
 from jaxsparse._names import PyTree
 from jaxsparse._options import OptionError, within
@@ -126,13 +127,15 @@ def _check_top_level(top: dict[str, Any]) -> None:
     if isinstance(top.get("trainer"), list):
         raise OptionError("trainer", "lists several training phases. Pass one of them.")
     for key in top.keys() - _SECTIONS:
-        if difflib.get_close_matches(key, _SECTIONS, cutoff=0.85):
+        if key == "compress" or difflib.get_close_matches(key, _SECTIONS, cutoff=0.85):
             _options.check_keys([key], _SECTIONS)
-        if key in RULE_KEYS and key not in ("seed", "type") and "sparsity" in top:
+        unrelated = key == "seed" or (key == "type" and str(top[key]).lower() not in ALGORITHMS)
+        option = difflib.get_close_matches(key, RULE_KEYS, n=1, cutoff=0.9)
+        if option and "sparsity" in top and not unrelated:
             raise OptionError(
                 key,
-                "stands beside the section 'sparsity', but is one of its options. Move it "
-                "inside: {'sparsity': {'sparsity': 0.9, '" + key + "': ...}}.",
+                "stands beside the section 'sparsity', but looks like one of its options. Move it "
+                f"inside: {{'sparsity': {{'sparsity': 0.9, {option[0]!r}: ...}}}}.",
             )
 
 

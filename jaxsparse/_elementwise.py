@@ -46,6 +46,8 @@ def check_optimizer(optimizer: Any, params: PyTree, packed: Arrays, changing: bo
     survey = Survey(jax.eval_shape(lambda: optimizer.init(put(params, packed))), weights)
     if any(map(is_state, survey.nodes)):
         problem = "has jaxsparse in it, which belongs ahead of compact in the chain"
+    elif changing and survey.is_flattened(weights | packed):
+        problem = "flattens its state"
     elif changing and any(survey.field(i) in NOT_MOMENTS for i in survey.mirrors):
         problem = "keeps state for pruned weights, as Rprop and MultiSteps do"
     elif (dense := describe(weights)) != describe(weights | packed) or ("mixes",) in dense:

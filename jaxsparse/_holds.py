@@ -9,7 +9,6 @@ from jaxsparse import _codes
 from jaxsparse._devices import opaquely
 from jaxsparse._mx import Codec, quantise
 from jaxsparse._names import Arrays, arrays
-from jaxsparse._packing import PackedUpdate, unpack
 from jaxsparse._states import (
     CompressionState,
     SelectiveGradState,
@@ -68,8 +67,6 @@ def apply_hold(
     weight: jax.Array, update: Any, hold: Hold, one: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The new weight, an update that leads to it, and the total before pruning and rounding."""
-    if isinstance(update, PackedUpdate):
-        update = unpack(weight.shape, *update)
     if update is None:  # arithmetic would flush subnormal weights to zero
         carried = sum(hold.residuals(), jnp.zeros_like(weight))
         total, update = jnp.where(carried == 0, weight, weight + carried), jnp.zeros_like(weight)

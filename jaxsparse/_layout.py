@@ -44,28 +44,25 @@ def layout_of(
     *scope, leaf = name.split(".")
     siblings = (weights.get(".".join([*scope, other])) for other in ("bias", "b") if other != leaf)
     bias = next((sibling.shape for sibling in siblings if sibling is not None), None)
-    layer = scope[-1] if scope and leaf == "kernel" else ""
-    splits_heads = layer in ("query", "key", "value")
-    joins_heads = layer == "out" and ".".join([*scope[:-1], "query.kernel"]) in weights
-    outputs_first = leaf == "weight" if axis is None else None
+    role = _attention_role(scope, weights) if leaf == "kernel" else None
+    outputs_first = leaf == "weight" and axis is None
 
-    stacked = _stack_shown_by(bias, shape, outputs_first, splits_heads)
-    if stacked_axes is not None:
-        # One rule may cover a scanned stack and a plain layer beside it.
-        stacked = min(
-            stacked_axes, max(rank - (2 if default_filter(name, weights[name]) else 1), 0)
-        )
-    elif stacked is None and (splits_heads or joins_heads):
+    stacked, outputs = _shown_by(bias, shape, leaf == "weight", 2 if role == "split" else 1)
+    if stacked_axes is not None and stacked != 0:
+        # One rule may cover a scanned stack and plain layers beside it.
+        core = 2 if default_filter(name, weights[name]) else 1
+        stacked = min(stacked_axes, max(rank - core, 0))
+    elif stacked is None and role:
         stacked = max(rank - 3, 0)
     window = shape[2:] if outputs_first else shape[:-2]
     convolution = (rank < 5 and "conv" in name.lower()) or window in _USUAL_WINDOWS
     ambiguous = stacked is None and rank > 2 and not convolution
     stacked = stacked or 0
 
-    if rank - stacked == 3 and splits_heads and (axis is None or axis % rank == stacked):
-        view = (*shape[:-2], shape[-2] * shape[-1])
+    if rank - stacked == outputs + 1 > 2 and (axis is None or axis % rank == stacked):
+        view = (*shape[: stacked + 1], math.prod(shape[stacked + 1 :]))
         return Layout(view, stacked, stacked + 1, stacked)
-    if rank - stacked == 3 and joins_heads and axis is None:
+    if rank - stacked == 3 and role == "join" and axis is None:
         view = (*shape[:-3], shape[-3] * shape[-2], shape[-1])
         return Layout(view, stacked, stacked + 1, stacked)
     if rank - stacked == 1:
@@ -78,25 +75,37 @@ def layout_of(
             "Count from the end (such as -2), or give stacked_axes=0.",
         )
     first = inputs != stacked if leaf == "weight" else inputs == rank - 1
-    contradicted = bool(outputs_first) and rank == 2 and bias == shape[1:] != shape[:1]
+    contradicted = outputs_first and rank == 2 and bias == shape[1:] != shape[:1]
     return Layout(shape, inputs, stacked if first else rank - 1, stacked, ambiguous, contradicted)
 
 
-def _stack_shown_by(
-    bias: Shape | None, shape: Shape, outputs_first: bool | None, splits_heads: bool
-) -> int | None:
-    """How many leading axes a bias shares with its weight, ahead of the output axes."""
-    if bias is None or len(shape) < 3:
-        return None
-    for outputs in (2, 1) if splits_heads else (1, 2):
-        stack = len(bias) - outputs
-        fits = 0 <= stack < len(shape) - outputs and bias == shape[:stack] + shape[-outputs:]
-        if fits and not outputs_first:
-            return stack
-    for stack in range(len(shape) - 1):  # Equinox gives a convolution's bias trailing ones
+def _attention_role(scope: list[str], weights: Arrays) -> str | None:
+    """Whether a kernel splits its outputs into heads, or joins them, as in Flax's attention."""
+    query, out = (
+        weights.get(".".join([*scope[:-1], layer, "kernel"])) for layer in ("query", "out")
+    )
+    if query is not None and out is not None and out.shape[-3:-1] != query.shape[-2:]:
+        return None  # plain Dense layers that have these names
+    if scope[-1:] == ["out"]:
+        return None if query is None else "join"
+    return "split" if scope and scope[-1] in ("query", "key", "value") else None
+
+
+def _shown_by(
+    bias: Shape | None, shape: Shape, called_weight: bool, likely: int
+) -> tuple[int | None, int]:
+    """The numbers of stacked axes and of output axes that a weight shares with its bias."""
+    if bias is None:
+        return None, likely
+    for stack in range(len(shape) - 1) if called_weight else ():
+        # Equinox gives a convolution's bias trailing ones.
         if bias[: stack + 1] == shape[: stack + 1] and math.prod(bias[stack + 1 :]) == 1:
-            return stack
-    return None
+            return stack, 1
+    for outputs in (1,) if called_weight else (likely, 1, 2, 3):
+        stack = len(bias) - outputs
+        if 0 <= stack < len(shape) - outputs and bias == shape[:stack] + shape[-outputs:]:
+            return stack, outputs
+    return None, likely
 
 
 def check_layouts(layouts: Mapping[str, Layout], *, uses_axes: bool, ranks: bool) -> None:

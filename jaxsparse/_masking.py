@@ -19,7 +19,7 @@ from jaxsparse._plan import Plan
 from jaxsparse._ranking import Ranking
 from jaxsparse._rule import Chooser, Layer
 from jaxsparse._schedules import Scalar
-from jaxsparse._scramble import key_for, name_word
+from jaxsparse._scramble import key_for, name_word, noise
 
 
 class Clock(NamedTuple):
@@ -118,7 +118,9 @@ def _layer(grid: Grid, job: _Job, clock: Clock) -> Layer:
     )
     count = jnp.broadcast_to(job.target, grid.groups).sum() * grid.unit_size
     key = key_for(clock.seed, job.name, clock.step)
-    return Layer(weights, job.grads, mask, count, clock.level, clock.step, key)
+    units = tuple(1 if axis in grid.pooled else n for axis, n in enumerate(grid.split))
+    chance = grid.spread(noise(key, units))
+    return Layer(weights, job.grads, mask, count, clock.level, clock.step, key, chance)
 
 
 def _checkerboard(layout: Layout, level: Scalar) -> jax.Array:

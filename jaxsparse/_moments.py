@@ -68,11 +68,18 @@ def hold_weight_copies(survey: Survey, holds: dict[str, Hold], weights: Arrays) 
         survey.nodes[i] = put(survey.nodes[i], copies)
 
 
-def check_order(survey: Survey) -> None:
+def check_chain(survey: Survey, weights: Arrays) -> None:
+    """Refuses a chain in which masks could not do their job."""
     for place, state in survey.states():
         if not isinstance(state, SparsityState | CompactState):
             continue
         rules, masked = read_settings(sparsity_of(state).settings)["rules"], claimed(state)
+        changing = any(rule["algorithm"] not in ("static", "dense") for rule in rules)
+        if changing and survey.is_flattened(weights):
+            raise ValueError(
+                "The optimizer keeps one flat vector of moments, in which those of pruned weights "
+                "cannot be found. Remove optax.flatten."
+            )
         for i in survey.mirrors:
             names = [n for n, leaf in arrays(survey.nodes[i]).items() if n in masked and leaf.ndim]
             if not names:
@@ -83,7 +90,6 @@ def check_order(survey: Survey) -> None:
                     f"{listing(names)} in place of their gradients. Put it first: "
                     "optax.chain(sparsify(...), optimizer)."
                 )
-            changing = any(rule["algorithm"] not in ("static", "dense") for rule in rules)
             if survey.chained(place, i) and survey.field(i) == "acc_grads" and changing:
                 raise ValueError(
                     "sparsify is outside MultiSteps, so it would count and rank micro-batches. "

@@ -17,18 +17,9 @@ _IN_ORDER: dict[str, Any] = {
 
 
 class PackedUpdate(NamedTuple):
-    """An update from `compact`: values at flat indices."""
+    """An update from `compact`. Its indices stay in the state, where no later stage scales them."""
 
-    indices: jax.Array
     values: jax.Array
-
-    def add_to(self, weight: jax.Array) -> jax.Array:
-        """`weight` plus this update, rounded once, as `optax.apply_updates` would."""
-        entries, values = weight.ravel().at[self.indices.ravel()], self.values.ravel()
-        if values.dtype == weight.dtype:
-            return entries.add(values, **_IN_ORDER).reshape(weight.shape)
-        total = (entries.get(**_IN_ORDER) + values).astype(weight.dtype)
-        return entries.set(total, **_IN_ORDER).reshape(weight.shape)
 
     def __radd__(self, other: Any) -> NoReturn:
         raise TypeError(
@@ -55,6 +46,15 @@ def indices_of(mask: jax.Array, count: int) -> jax.Array:
 def gather(dense: jax.Array, indices: jax.Array) -> jax.Array:
     """The entries of `dense` at `indices`."""
     return dense.ravel().at[indices.ravel()].get(**_IN_ORDER).reshape(indices.shape)
+
+
+def add_at(dense: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+    """`dense` plus `values` at `indices`, rounded once, as `optax.apply_updates` would."""
+    entries = dense.ravel().at[indices.ravel()]
+    if values.dtype == dense.dtype:
+        return entries.add(values.ravel(), **_IN_ORDER).reshape(dense.shape)
+    total = (gather(dense, indices) + values).astype(dense.dtype)
+    return entries.set(total.ravel(), **_IN_ORDER).reshape(dense.shape)
 
 
 def unpack(shape: Shape, indices: jax.Array, values: jax.Array) -> jax.Array:

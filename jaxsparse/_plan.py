@@ -80,7 +80,8 @@ class Plan:
         if isinstance(rule.start, dict):
             self._check_given_masks(rule.start, weights)
         elif rule.sparsity.peak is not None and not rule.start_is_given:
-            self._warn_if_emptied(rule.sparsity.peak)
+            counts = self.counts(rule.sparsity.peak)
+            _warn_if_emptied([name for name, count in counts.items() if not np.any(count)])
         if rule.algorithm in ("set", "rigl") and not (rule.starts_sparse() or rule.start_is_given):
             self._check_target_is_reachable()
 
@@ -99,14 +100,12 @@ class Plan:
                 continue
             raise OptionError("init_method", problem + ".")
 
-    def _warn_if_emptied(self, level: float) -> None:
-        emptied = [name for name, count in self.counts(level).items() if not np.any(count)]
-        if emptied:
-            warnings.warn(
-                f"sparsity: {level:g} keeps no weight at all of {listing(emptied)}. Lower the "
-                "level, or leave these out with param_filter.",
-                stacklevel=2,
-            )
+    def check_first_masks(self, codes: Arrays) -> None:
+        """Under `global`, only the ranking shows which parameters are emptied."""
+        if self.rule.distribution == "global" and not isinstance(
+            codes[self.names[0]], jax.core.Tracer
+        ):
+            _warn_if_emptied([name for name in self.names if not codes[name].any()])
 
     def _check_target_is_reachable(self) -> None:
         """From a dense start, each update removes no more than `drop_fraction` of the weights."""
@@ -132,6 +131,15 @@ class Plan:
                 f"{len(steps)} updates cannot reach sparsity {float(level):g} in {listing(stuck)}. "
                 "Start at step 0, update for longer, or raise drop_fraction.",
             )
+
+
+def _warn_if_emptied(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"sparsity: this level keeps no weight at all of {listing(names)}. Lower it, or leave "
+            "these out with param_filter.",
+            stacklevel=2,
+        )
 
 
 def _is_binary(mask: jax.Array) -> bool:

@@ -69,9 +69,9 @@ class Ranking:
 
     def _keys(self, scores: Many) -> Many:
         self._check_shapes(scores)
-        dtypes = {s.dtype if jnp.issubdtype(s.dtype, jnp.floating) else "float32" for s in scores}
-        common = jnp.result_type(*dtypes)
-        return [order_keys(units) for units in self._units([s.astype(common) for s in scores])]
+        common = jnp.promote_types(jnp.result_type(*scores), jnp.int8)
+        keys = [order_keys(units) for units in self._units([s.astype(common) for s in scores])]
+        return [jnp.maximum(key, 1) for key in keys]  # 0 is for units that are out of the running
 
     def _ready_masks(self, masks: Many) -> list[jax.Array]:
         self._check_shapes(masks)

@@ -27,6 +27,7 @@ class Layer(NamedTuple):
       sparsity: the level at this step.
       step: 0 at `init`, n in the n-th `update`.
       key: a PRNG key that depends on the seed, the parameter's name and the step alone.
+      noise: random scores in [1, 2), one for each block or channel, and cheaper than `key`.
 
     Example:
       >>> import jaxsparse
@@ -43,6 +44,7 @@ class Layer(NamedTuple):
     sparsity: Scalar
     step: jax.Array
     key: jax.Array
+    noise: jax.Array
 
 
 Chooser = Callable[[Layer], Any]

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxsparse import _options
 from jaxsparse._options import OptionError
 from jaxsparse._rule import Chooser, Layer
-from jaxsparse._scramble import noise
 
 
 def magnitude(layer: Layer) -> jax.Array:
@@ -29,14 +28,9 @@ def saliency(layer: Layer) -> jax.Array:
     return magnitude(layer).astype(wide) * gradient(layer).astype(wide)
 
 
-def chance(layer: Layer) -> jax.Array:
-    """A random score."""
-    return noise(layer.key, layer.weights.shape)
-
-
 def random(layer: Layer) -> jax.Array:
     """A random score, with zeros last so that a model that is already sparse survives."""
-    return chance(layer) * jnp.where(layer.weights != 0, jnp.float32(1), jnp.float32(2**-20))
+    return layer.noise * jnp.where(layer.weights != 0, jnp.float32(1), jnp.float32(2**-20))
 
 
 _SCORES = {"magnitude": magnitude, "random": random, "saliency": saliency}

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxsparse import _options, _stage, _states
+from jaxsparse import _guard, _options, _stage, _states
 from jaxsparse._devices import sharded_as, with_automatic_axes
 from jaxsparse._filters import Filter, FilterSpec, parse_filter, require_floating, select
 from jaxsparse._layout import Layout, check_layouts, layout_of
-from jaxsparse._names import Arrays, PyTree, arrays, listing
+from jaxsparse._names import Arrays, PyTree, arrays
 from jaxsparse._options import OptionError
 from jaxsparse._schedules import Scalar
-from jaxsparse._scramble import mix, positions
-from jaxsparse._select import order_keys
 from jaxsparse._states import SelectiveGradState
 
 
@@ -104,25 +102,12 @@ def _beyond(weight: jax.Array, threshold: Scalar, layout: Layout) -> jax.Array:
     return with_automatic_axes(compare, weight, threshold, like=weight)
 
 
-def _checksum(weights: Arrays, trainable: Arrays) -> jax.Array:
-    total = jnp.uint32(0)
-    for name, mask in trainable.items():
-        bits = order_keys(weights[name]).astype(jnp.uint32) ^ mix(positions(mask.shape))
-        total += jnp.where(mask, 0, mix(bits)).sum(dtype=jnp.uint32)
-    return total
-
-
 def _update(
     chosen: Filter, grads: Arrays, state: SelectiveGradState, weights: Arrays
 ) -> tuple[Arrays, SelectiveGradState]:
     trainable = arrays(state.trainable)
     _stage.take_again([chosen], trainable, weights)
     _states.check_fit(trainable, weights)
-    ok = _stage.check(
-        state.settled,
-        lambda: {f"one of {listing(trainable)}": _checksum(weights, trainable) != state.checksum},
-        "frozen entries have moved",
-    )
-    # The second half discards this checksum, and then the compiler never computes it.
-    state = _stage.unsettled(state)._replace(checksum=_checksum(weights, trainable))
-    return _stage.poisoned({n: jnp.where(trainable[n], g, 0) for n, g in grads.items()}, ok), state
+    frozen = {name: jnp.where(mask, 0, weights[name]) for name, mask in trainable.items()}
+    ok, state = _guard.check(state, dict, frozen, "frozen entries have moved")
+    return _guard.poisoned({n: jnp.where(trainable[n], g, 0) for n, g in grads.items()}, ok), state

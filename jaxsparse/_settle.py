@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxsparse import _codes
 from jaxsparse._devices import with_automatic_axes
 from jaxsparse._holds import Hold, apply_hold, carry_residuals, holds_of
-from jaxsparse._moments import check_order, clear_moments, hold_weight_copies, may_be_stale
+from jaxsparse._moments import check_chain, clear_moments, hold_weight_copies, may_be_stale
 from jaxsparse._names import Arrays, PyTree, arrays, put
-from jaxsparse._packing import PackedUpdate
+from jaxsparse._packing import PackedUpdate, add_at, unpack
 from jaxsparse._states import (
     CompactState,
     SelectiveGradState,
@@ -28,7 +28,8 @@ from jaxsparse._survey import (
 
 def _apply_packed(state: CompactState, weights: Arrays, updates: dict[str, Any]) -> Arrays:
     """Touches only the kept weights, except on the first step and on update steps."""
-    moved = {name: update.add_to(weights[name]) for name, update in updates.items()}
+    indices = arrays(state.indices)
+    moved = {n: add_at(weights[n], indices[n], update.values) for n, update in updates.items()}
 
     def prune(moved: Arrays) -> Arrays:
         codes, updated = dense_codes(state), state.sparsity.updated
@@ -42,9 +43,9 @@ def _apply_packed(state: CompactState, weights: Arrays, updates: dict[str, Any])
 def _settled(state: Any, holds: dict[str, Hold]) -> Any:
     if isinstance(state, CompactState):
         return state
-    state = state._replace(settled=jnp.bool(True))
+    state = state._replace(settled=jnp.bool(True), checksum=jnp.uint32(0))
     if isinstance(state, SelectiveGradState):
-        return state._replace(checksum=jnp.uint32(0))
+        return state
     field = "pruned" if isinstance(state, SparsityState) else "rounded_off"
     residuals = {name: getattr(holds[name], field) for name in arrays(state.residual)}
     return state._replace(residual=put(state.residual, residuals))
@@ -54,14 +55,17 @@ def _settle(
     weights: Arrays, updates: dict[str, Any], opt_state: PyTree, fold: bool
 ) -> tuple[Arrays, PyTree]:
     survey, states = Survey(opt_state, weights), states_in(opt_state)
-    check_order(survey)
+    check_chain(survey, weights)
     holds, results, moved = holds_of(states, weights), {}, dict(weights)
 
-    for state in states:
-        if isinstance(state, CompactState) and not fold:
-            alone = (n for n in claimed(state) if holds[n].trainable is None and not holds[n].codec)
-            packed = {n: updates[n] for n in alone if isinstance(updates.get(n), PackedUpdate)}
-            results.update(_apply_packed(state, weights, packed))
+    for state in (state for state in states if isinstance(state, CompactState)):
+        indices = arrays(state.indices)
+        packed = {n: updates[n] for n in indices if isinstance(updates.get(n), PackedUpdate)}
+        alone = [
+            n for n in packed if not fold and holds[n].trainable is None and not holds[n].codec
+        ]
+        results.update(_apply_packed(state, weights, {name: packed.pop(name) for name in alone}))
+        updates = updates | {n: unpack(weights[n].shape, indices[n], *u) for n, u in packed.items()}
     totals, one = {}, jax.lax.optimization_barrier(jnp.float32(1))
     for name in sorted(holds.keys() - results.keys()):
         before = weights[name]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse import _codes, _stage, _states
+from jaxsparse import _codes, _guard, _stage, _states
 from jaxsparse._devices import anywhere, with_automatic_axes
 from jaxsparse._filters import FilterSpec, parse_filter, select
 from jaxsparse._masking import Clock, first_codes, next_codes
@@ -143,6 +143,7 @@ def initial_state(rules: Sequence[Rule], params: PyTree, grads: Arrays) -> Spars
         return SparsityState(
             settings=_settings(rules),
             settled=jnp.bool(True),
+            checksum=jnp.uint32(0),
             step=zero,
             updated=jnp.bool(False),
             seeds=_vector(seeds, jnp.uint32),
@@ -154,10 +155,12 @@ def initial_state(rules: Sequence[Rule], params: PyTree, grads: Arrays) -> Spars
         )
 
     def on_any_mesh(masked: Arrays, grads: Arrays) -> SparsityState:
-        like = SparsityState(_settings(rules), *[0] * 7, masked, {n: masked[n] for n in hidden})  # type: ignore[arg-type, call-arg]
+        like = SparsityState(_settings(rules), *[0] * 8, masked, {n: masked[n] for n in hidden})  # type: ignore[arg-type, call-arg]
         return with_automatic_axes(build, masked, grads, like=like)
 
     state = jax.jit(on_any_mesh)(masked, grads)
+    for plan in plans.values():
+        plan.check_first_masks(state.codes)
     return state._replace(
         codes=_states.mirror(params, state.codes), residual=_states.mirror(params, state.residual)
     )
@@ -227,7 +230,8 @@ def _update(
     def revived() -> Arrays:
         return {name: _revived(weights[name], codes[name]) for name in codes}
 
-    ok = _stage.check(state.settled, revived, "pruned weights are not zero")
+    what = "pruned weights are not zero" + ", or ste has lost their values" * bool(residuals)
+    ok, state = _guard.check(state, revived, {name: weights[name] for name in residuals}, what)
     clocks, state = tick(plans, state)
     if clocks:
         # Waiting for the check lets XLA change the codes in place.
@@ -251,4 +255,4 @@ def _update(
                 pruned = jnp.where(active, 0, weights[name] + residuals[name])
                 passed[name] = grad + (plan.rule.decay * pruned).astype(grad.dtype)
     state = state._replace(codes=put(state.codes, codes))
-    return _stage.poisoned(passed, ok), _stage.unsettled(state)
+    return _guard.poisoned(passed, ok), state

@@ -1,16 +1,13 @@
-"""What the three transformations share: their Optax interface and the right-or-loud check."""
+"""What the three transformations share: their Optax interface, and taking parameters."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.sharding import PartitionSpec
 
-from jaxsparse._devices import anywhere, mesh_of, on_one_device, sharded_as, with_automatic_axes
+from jaxsparse._devices import sharded_as, with_automatic_axes
 from jaxsparse._filters import Filter, default_filter, matches, share_out
 from jaxsparse._names import Arrays, PyTree, arrays, listing, put
 from jaxsparse._states import mismatch
@@ -71,59 +68,3 @@ def take_again(
 def zero_residual(weight: jax.Array) -> jax.Array:
     """Room for what `weight` cannot hold, in float32 at least."""
     return sharded_as(weight, jnp.zeros(weight.shape, jnp.promote_types(weight.dtype, "float32")))
-
-
-def unsettled(state: Any) -> Any:
-    """`state`, marked as waiting for the second half of the step."""
-    return state if state.settled is None else state._replace(settled=jnp.zeros_like(state.settled))
-
-
-def check(settled: jax.Array | None, faults: Callable[[], Arrays], what: str) -> jax.Array | None:
-    """Raises if the second half did not run and `faults()` has a flag set.
-
-    Returns whether all is well, for `poisoned`: a runtime may swallow the exception.
-    """
-    if settled is None:
-        return None
-
-    def inspect() -> jax.Array:
-        found = faults()
-        flags = jnp.array(list(found.values()), bool) & ~settled
-        return jax.lax.cond(
-            anywhere(flags.any()), lambda: _alarm(flags, list(found), what), lambda: jnp.bool(True)
-        )
-
-    return jax.lax.cond(anywhere(~settled), inspect, lambda: jnp.bool(True))
-
-
-def poisoned(grads: Arrays, ok: jax.Array | None) -> Arrays:
-    """`grads`, or NaN after a failed check."""
-    return grads if ok is None else {n: jnp.where(ok, g, jnp.nan) for n, g in grads.items()}
-
-
-def _alarm(flags: jax.Array, names: list[str], what: str) -> jax.Array:
-    def report(flags: np.ndarray, may_raise: np.ndarray) -> Any:
-        flags = np.asarray(flags)
-        faulty = [name for i, name in enumerate(names) if flags[..., i].any()]
-        message = (
-            f"jaxsparse: {what} in {listing(faulty)}. optax.apply_updates alone cannot prevent "
-            "that. Call jaxsparse.apply_updates(params, updates, opt_state) in its place, or wrap "
-            "the whole chain in jaxsparse.enforce(tx)."
-        )
-        if np.all(may_raise):
-            raise RuntimeError(message)
-        logging.getLogger("jaxsparse").error(message)
-        return ~flags.any(-1)
-
-    def call(flags: jax.Array, may_raise: Any = True) -> jax.Array:
-        result = jax.ShapeDtypeStruct((), bool)
-        return jax.pure_callback(report, result, flags, may_raise, vmap_method="expand_dims")
-
-    # If one device raised alone, the others would wait for it in their next collective.
-    mesh = mesh_of(flags)
-    if mesh is None:
-        return call(flags, on_one_device())
-    if mesh.are_all_axes_manual:
-        return call(flags)
-    axes, whole = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
-    return jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes)(flags)

@@ -2,7 +2,8 @@
 
 A field that mirrors the parameters holds `optax.MaskedNode` where it has nothing to say.
 `settled` tells whether the second half of the step has run; `enforce` sets it to None while
-it calls `update`, which leaves the right-or-loud check out of the program.
+it calls `update`, which leaves the right-or-loud check out of the program. Until then,
+`checksum` covers the weights that only the second half may change.
 """
 
 import json
@@ -24,6 +25,7 @@ class SparsityState(NamedTuple):
 
     settings: Settings
     settled: jax.Array | None
+    checksum: jax.Array
     step: jax.Array
     updated: jax.Array  # whether this step recomputed a mask
     seeds: jax.Array  # for each rule
@@ -38,7 +40,7 @@ class SelectiveGradState(NamedTuple):
     """The state of `selective_grad`."""
 
     settled: jax.Array | None
-    checksum: jax.Array  # of the frozen entries, while not settled
+    checksum: jax.Array
     trainable: PyTree
 
 
@@ -47,6 +49,7 @@ class CompressionState(NamedTuple):
 
     settings: Settings
     settled: jax.Array | None
+    checksum: jax.Array
     residual: PyTree
 
 

@@ -56,6 +56,12 @@ class Survey:
             if leaf.shape == weights[name].shape and jnp.issubdtype(leaf.dtype, jnp.floating)
         }
 
+    def is_flattened(self, weights: Arrays) -> bool:
+        """Whether some state is one vector over all the parameters, as under `optax.flatten`."""
+        total = sum(weight.size for weight in weights.values())
+        shapes = [getattr(node, "shape", None) for node in self.nodes]
+        return (total,) in shapes and all(w.shape != (total,) for w in weights.values())
+
     def chained(self, first: int, second: int) -> bool:
         """Whether two nodes lie in two links of one chain, in this order."""
         for a, b in zip(self.paths[first], self.paths[second]):

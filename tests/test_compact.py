@@ -46,10 +46,11 @@ def test_equals_the_plain_chain(sparsifier, optimizer, entrance):
         chex.assert_trees_all_equal(masks(state), masks(expected_state))
 
 
-def test_other_stages_may_come_first():
+def test_other_stages_may_come_first_and_a_scaling_last():
     stages = jaxsparse.selective_grad(threshold=1), jaxsparse.compress("mx8", "a.kernel")
+    scaling = optax.scale_by_schedule(optax.linear_schedule(0.5, 0.1, 3))
     plain, packed = (
-        run(optax.chain(*stages, combine(static(0.5), optax.adam(0.1))), mlp(), 3)[-1][0]
+        run(optax.chain(*stages, combine(static(0.5), optax.adam(0.1)), scaling), mlp(), 3)[-1][0]
         for combine in (optax.chain, compact)
     )
     chex.assert_trees_all_close(packed, plain, atol=1e-6)
@@ -76,6 +77,7 @@ def test_state_is_five_times_smaller_at_90_percent():
         (static(0.5), optax.chain(optax.centralize(), optax.sgd(0.1))),
         (static(0.5), optax.chain(jaxsparse.compress("mx8", "*"), optax.sgd(0.1))),
         (rigl(0.5, U), optax.rprop(0.1)),
+        (rigl(0.5, U), optax.flatten(optax.adam(0.1))),
         (rigl(0.5, U), optax.MultiSteps(optax.adam(0.1), 2)),
         (rigl([0.5, 0.6], U), optax.adam(0.1)),
         (rigl(0.5, {"start": 2}), optax.adam(0.1)),

@@ -113,6 +113,8 @@ def test_files(tmp_path, expected, name, data):
         ("sparsity: 0.5\nsparsity: 0.9", "duplicate key"),
         ("sparsity: !!python/object/apply:math.sqrt [0.25]", "not valid YAML"),
         ("sparsity: 0.5\ncompresions: []", "compresions: .*Did you mean 'compressions'"),
+        ("sparsity: 0.5\npatern: 2:4", "patern: stands beside"),
+        ("sparsity: 0.5\ntype: ste", "type: stands beside"),
         ("sparsity: 0.5\nalgorithm: rigl", "algorithm: stands beside"),
         ("sparsity: {param_name_patterns: fc}", "sparsity.param_name_patterns: .*param_filter"),
         ("compressions: [{format: mx8}]", r"compressions\[0\].param_filter: is missing"),

@@ -97,6 +97,7 @@ IN_A_STEP = [
     (optax.chain(optax.adam(1.0), rigl(0.5, EVERY)), r"comes after an optimizer"),
     (optax.named_chain(("z", optax.adam(1.0)), ("a", rigl(0.5, EVERY))), r"after an optimizer"),
     (optax.chain(rigl(0.5, EVERY), optax.MultiSteps(optax.adam(1.0), 2)), r"outside MultiSteps"),
+    (optax.chain(rigl(0.5, EVERY), optax.flatten(optax.adam(1.0))), r"Remove optax.flatten"),
     (optax.chain(static(0.5), static(0.2)), r"two sparsify transformations both take"),
     (optax.chain(compress("mx8", "*"), compress("mx9", "a.*")), r"two compress"),
     (optax.chain(selective_grad(), selective_grad()), r"two selective_grad"),

@@ -75,6 +75,13 @@ def test_counts_and_structure_hold_after_every_update(algorithm, pattern, distri
             lambda x: x.reshape(8, 7).T,
         ),
         ({"weight": (5, 6, 8), "bias": (5, 6)}, "weight", {}, lambda x: x),
+        ({"kernel": (8, 4, 4), "bias": (4, 4)}, "kernel", {}, lambda x: x.T),
+        (
+            {"kernel": (8, 4, 4), "bias": (4, 4), "w": (2, 4, 4)},
+            "kernel",
+            {"stacked_axes": 1},
+            lambda x: x.T,
+        ),
         ({"w": (5, 8, 6)}, "w", {"stacked_axes": 1}, lambda x: x.swapaxes(1, 2)),
     ],
 )
@@ -157,6 +164,27 @@ def test_each_layer_of_a_stack_gets_its_share(others, options):
 def test_an_unclear_stack_is_named():
     with pytest.warns(UserWarning, match="'experts'.*stacked_axes"):
         static(0.5).init({"experts": normal((4, 6, 10))})
+    with pytest.warns(UserWarning, match="'query.kernel'.*stacked_axes"):
+        static(0.5).init(dict.fromkeys(["query.kernel", "out.kernel"], normal((4, 8, 8))))
+
+
+def test_a_one_by_one_convolution_is_no_stack():
+    params = {"weight": normal((4, 8, 1, 1)), "bias": normal((4, 1, 1))}
+    kept = jaxsparse.prune(params, 0.5, axis=1)["weight"] != 0
+    np.testing.assert_array_equal(kept, highest(abs(params["weight"]), 16))
+
+
+def test_global_names_an_emptied_parameter():
+    with pytest.warns(UserWarning, match="no weight at all of 'small'"):
+        jaxsparse.prune(
+            {"large": normal((8, 8)), "small": 1e-4 * normal((8, 8))}, 0.6, distribution="global"
+        )
+
+
+def test_random_channels_do_not_favour_narrow_layers():
+    params = {"narrow": normal((2, 200)), "wide": normal((500, 200))}
+    for mask in masks(static(0.8, pattern="channel", distribution="global").init(params)).values():
+        assert 0.14 < mask.mean() < 0.26
 
 
 @pytest.mark.slow

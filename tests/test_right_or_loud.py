@@ -39,6 +39,22 @@ def test_a_wrong_result_raises_on_the_next_update(stage, start_sparse, good_step
         jax.block_until_ready(tx.update(params, state, params))
 
 
+@pytest.mark.parametrize("stage", [jaxsparse.ste(0.5), compress("mxfp4", "*.kernel")])
+def test_dropping_the_returned_state_raises(stage):
+    tx = optax.chain(stage, optax.sgd(1.0))
+    params, state = jaxsparse.apply_masks(mlp(), tx.init(mlp()))
+    updates, state = tx.update(like(params, 1), state, params)
+    params, _ = jaxsparse.apply_updates(params, updates, state)
+    with pytest.raises(Exception, match="keep both its results"):
+        jax.block_until_ready(tx.update(params, state, params))
+
+
+def test_compressed_weights_that_do_not_train_just_work():
+    tx = optax.chain(compress("mxfp4", "*.kernel"), optax.set_to_zero())
+    history = run(tx, mlp(), 3, "bare")
+    chex.assert_trees_all_equal(history[-1][0], history[0][0])
+
+
 def test_under_vmap_only_a_real_fault_raises():
     tx = optax.chain(static(0.5), optax.sgd(0.1))
     dense = jax.tree.map(lambda x: jnp.stack([x, -x]), mlp())
