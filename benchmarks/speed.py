@@ -220,7 +220,7 @@ def shipping() -> None:
         (1, 32, 256, 1024),
     )
     show("speed-up at batch", *map(str, batches))
-    for level in 0.7, 0.8, 0.9, 0.98:
+    for level in 0.7, 0.8, 0.85, 0.9, 0.98:
         pruned = jaxsparse.prune(make_params([(4096, 4096)]), level)
         converted, cells = jaxsparse.to_sparse(pruned, min_sparsity=0), []
         for x in (jax.random.normal(jax.random.key(0), (batch, 4096)) for batch in batches):

@@ -16,6 +16,7 @@ from jaxsparse._filters import FilterSpec, parse_filter, select
 from jaxsparse._layout import layout_of
 from jaxsparse._names import PyTree, arrays, listing, named, put
 from jaxsparse._options import OptionError
+from jaxsparse._product import Slabs, bcsr, slabs
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +25,7 @@ class SparseKernel:
     """A weight matrix from `to_sparse`."""
 
     matrix: Any  # a BCSR array of shape (outputs, inputs), in float32 at least
+    slabs: Slabs  # the same entries
     axis: int = dataclasses.field(metadata={"static": True})  # the input axis of the original
     precision: Any = dataclasses.field(metadata={"static": True})  # the original's dtype
 
@@ -55,8 +57,6 @@ def to_sparse(
       >>> int(to_sparse({"kernel": jnp.eye(10)})["kernel"].matrix.nse)
       10
     """
-    from jax.experimental import sparse
-
     weights, least = arrays(params), _options.fraction("min_sparsity", min_sparsity)
     (names,) = select([parse_filter(param_filter)], weights)
     kernels, most = {}, 0.0
@@ -66,12 +66,8 @@ def to_sparse(
         sparsity = 1 - np.count_nonzero(dense) / dense.size
         most = max(most, sparsity)
         if round(sparsity, 3) >= least:
-            rows, columns = np.nonzero(dense)
-            data = jnp.asarray(dense[rows, columns], jnp.promote_types(dense.dtype, "float32"))
-            starts = np.searchsorted(rows, np.arange(len(dense) + 1))
-            indices = jnp.asarray(columns, jnp.int32), jnp.asarray(starts, jnp.int32)
-            matrix = sparse.BCSR((data, *indices), shape=dense.shape)
-            kernels[name] = SparseKernel(matrix, inputs, dense.dtype)
+            wide = np.ascontiguousarray(dense, jnp.promote_types(dense.dtype, "float32"))
+            kernels[name] = SparseKernel(bcsr(wide), slabs(wide), inputs, dense.dtype)
     if not kernels:
         raise OptionError(
             "min_sparsity",
@@ -174,9 +170,8 @@ def _with_kernel(eqn: Any, inputs: list[Any], used: set[str]) -> list[Any] | Non
     kernel, x = inputs[side], _dense(inputs[1 - side])
     if batched[0] or tuple(contracted[side]) != (kernel.axis,) or jnp.iscomplexobj(x):
         return None
-    x = jnp.moveaxis(x, contracted[1 - side][0], 0)
-    y = kernel.matrix @ x.reshape(len(x), -1).astype(
-        jnp.promote_types(x.dtype, kernel.matrix.dtype)
-    )
-    y = y.reshape(len(y), *x.shape[1:]).astype(eqn.outvars[0].aval.dtype)
-    return [jnp.moveaxis(y, 0, -1) if side else y]
+    x = jnp.moveaxis(x, contracted[1 - side][0], -1)
+    wide = jnp.promote_types(x.dtype, kernel.matrix.dtype)
+    y = kernel.slabs.times(x.reshape(-1, x.shape[-1]).astype(wide))
+    y = y.reshape(*x.shape[:-1], y.shape[-1]).astype(eqn.outvars[0].aval.dtype)
+    return [y if side else jnp.moveaxis(y, -1, 0)]

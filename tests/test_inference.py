@@ -47,6 +47,22 @@ def test_products_are_sparse_and_equal_the_dense_result(make, tolerance):
     assert program.count("bcsr_dot_general") == 2 and "todense" not in program
 
 
+@pytest.mark.parametrize(
+    ("density", "batch"),
+    [(0.0, 3), (0.01, 1), (0.3, 0), (0.3, 200), (1.0, 5), (np.linspace(0, 1, 50) ** 4, 129)],
+)
+def test_any_density_and_batch_equal_numpy(density, batch):
+    kept = np.random.default_rng(0).random((64, 50)) < density
+    weight, x = np.where(kept, normal((64, 50)), 0), normal((batch, 64), 1)
+    sparse = to_sparse({"w": jnp.asarray(weight)}, min_sparsity=0)
+    np.testing.assert_array_equal(sparse["w"].matrix.todense(), weight.T)
+
+    forward = jax.jit(run_sparse(lambda p, x: x @ p["w"]))
+    y, pull_back = jax.vjp(lambda x: forward(sparse, x), x)
+    np.testing.assert_allclose(y, np.asarray(x) @ weight, atol=1e-4)
+    np.testing.assert_allclose(pull_back(y)[0], np.asarray(y) @ weight.T, atol=1e-3)
+
+
 def test_other_uses_get_the_dense_weight():
     def forward(p, x):
         return {"tied": x @ p["w"].T, "row": p["w"][2], "itself": p["w"]}
