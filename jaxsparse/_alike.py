@@ -3,7 +3,7 @@
 import collections
 import re
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -50,13 +50,25 @@ def _loop(
 ) -> list[PyTree]:
     if len(jobs) == 1:
         return [function(static, jobs[0])]
-    pickers = [lambda job=job: job for job in jobs]
-    stacked = jax.lax.map(
-        lambda i: function(static, jax.lax.switch(i, pickers)), jnp.arange(len(jobs))
-    )
+    stacked = jax.lax.map(lambda i: function(static, _pick(jobs, i)), jnp.arange(len(jobs)))
     # With its index hidden from the compiler, one kernel serves every row.
     rows = list(np.arange(len(jobs), dtype=np.uint32))
     return [_row(stacked, i) for i in opaquely(lambda _: rows, rows[::-1])]
+
+
+def _pick(jobs: list[PyTree], i: jax.Array) -> PyTree:
+    """`jobs[i]`. Each array that passes through the switch adds to the compile time."""
+
+    def without_switch(*column: Any) -> jax.Array | None:
+        if all(isinstance(value, np.generic) for value in column):
+            return jnp.asarray(np.array(column))[i]
+        return column[0] if all(value is column[0] for value in column) else None
+
+    rows = [jax.tree.leaves(job) for job in jobs]
+    leaves = dict(enumerate(map(without_switch, *rows)))
+    rest = [{k: row[k] for k, leaf in leaves.items() if leaf is None} for row in rows]
+    leaves |= jax.lax.switch(i, [lambda own=own: own for own in rest])
+    return jax.tree.unflatten(jax.tree.structure(jobs[0]), leaves.values())
 
 
 @jax.jit

@@ -82,7 +82,7 @@ def compress(
         ok, state = _guard.check(
             state,
             lambda: map_alike(_off_grid, jobs),
-            {name: weights[name] for name in jobs},
+            lambda: {name: weights[name] for name in jobs},
             f"weights have left the {format} grid, or lost what rounding removed",
         )
         return _guard.poisoned(grads, ok), state

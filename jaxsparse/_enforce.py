@@ -93,7 +93,7 @@ def enforce(tx: Any) -> optax.GradientTransformationExtraArgs:
 
     def update(updates: PyTree, opt_state: PyTree, params: PyTree = None, **extra: Any) -> Any:
         updates, opt_state = inner.update(updates, map_settled(opt_state, None), params, **extra)
-        return _second_half(params, updates, opt_state, fold=True)
+        return _second_half(params, updates, map_settled(opt_state, True), fold=True)
 
     inner = tx if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx)
     return optax.GradientTransformationExtraArgs(init, update)

@@ -16,9 +16,9 @@ from jaxsparse._select import order_keys
 
 
 def check(
-    state: Any, faults: Callable[[], Arrays], fixed: Arrays, what: str
+    state: Any, faults: Callable[[], Arrays], fixed: Callable[[], Arrays], what: str
 ) -> tuple[jax.Array | None, Any]:
-    """Raises if the second half did not run, and a fault is flagged or `fixed` has changed.
+    """Raises if the second half did not run, and a fault is flagged or `fixed()` has changed.
 
     Returns whether all is well, for `poisoned`, and the state, now waiting for its second half.
     """
@@ -27,8 +27,8 @@ def check(
 
     def inspect() -> jax.Array:
         found = {repr(name): flag for name, flag in faults().items()}
-        if fixed:
-            found[f"some of {listing(fixed)}"] = _checksum(fixed) != state.checksum
+        if values := fixed():
+            found[f"some of {listing(values)}"] = _checksum(values) != state.checksum
         flags = jnp.array(list(found.values()), bool) & ~state.settled
         return jax.lax.cond(
             anywhere(flags.any()), lambda: _alarm(flags, list(found), what), lambda: jnp.bool(True)
@@ -36,7 +36,7 @@ def check(
 
     ok = jax.lax.cond(anywhere(~state.settled), inspect, lambda: jnp.bool(True))
     # The second half discards this checksum, and then the compiler never computes it.
-    return ok, state._replace(settled=jnp.zeros_like(state.settled), checksum=_checksum(fixed))
+    return ok, state._replace(settled=jnp.zeros_like(state.settled), checksum=_checksum(fixed()))
 
 
 def _checksum(values: Arrays) -> jax.Array:

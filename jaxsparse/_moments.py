@@ -24,7 +24,8 @@ from jaxsparse._survey import (
 
 def may_be_stale(states: list[SparsityState]) -> jax.Array:
     """Whether a pruned position may hold something: masks are new, or have just changed."""
-    return anywhere(functools.reduce(jnp.logical_or, (s.updated | (s.step <= 1) for s in states)))
+    flags = (jnp.logical_or(state.updated, jnp.less_equal(state.step, 1)) for state in states)
+    return anywhere(functools.reduce(jnp.logical_or, flags))
 
 
 def clear_moments(survey: Survey, holds: dict[str, Hold], weights: Arrays) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse import _options
 from jaxsparse._filters import Filter, default_filter, parse_filter
@@ -88,7 +89,7 @@ class Rule:
     def starts_sparse(self) -> bool:
         """Whether step 0 is an update step."""
         with jax.ensure_compile_time_eval():
-            return bool(self.updates.due(jnp.int32(0)))
+            return bool(self.updates.due(np.int32(0)))  # NumPy compiles nothing
 
     def level(self, step: jax.Array, rounds: jax.Array) -> Scalar:
         """The sparsity at `step`, after `rounds` mask updates since `init`."""

@@ -124,7 +124,7 @@ def parse_schedule(key: str, spec: Any) -> Schedule:
 class Updates(NamedTuple):
     """The steps on which a mask is recomputed."""
 
-    due: Callable[[jax.Array], Any]
+    due: Callable[[Any], Any]
     steps: Sequence[int] | None = None  # in order, unless the user gave a function
 
     def including(self, step: int | None) -> "Updates":
@@ -135,7 +135,7 @@ class Updates(NamedTuple):
 def parse_updates(spec: Any) -> Updates:
     """The update steps that the option `update` describes. None means every step."""
     if callable(spec):
-        return Updates(lambda step: jnp.asarray(spec(step), bool))
+        return Updates(lambda step: jnp.asarray(spec(jnp.asarray(step)), bool))
     if spec is not None and not (_options.is_mapping(spec) and len(spec)):
         raise OptionError(
             "update",

@@ -108,6 +108,9 @@ def _update(
     trainable = arrays(state.trainable)
     _stage.take_again([chosen], trainable, weights)
     _states.check_fit(trainable, weights)
-    frozen = {name: jnp.where(mask, 0, weights[name]) for name, mask in trainable.items()}
+
+    def frozen() -> Arrays:
+        return {name: jnp.where(mask, 0, weights[name]) for name, mask in trainable.items()}
+
     ok, state = _guard.check(state, dict, frozen, "frozen entries have moved")
     return _guard.poisoned({n: jnp.where(trainable[n], g, 0) for n, g in grads.items()}, ok), state

@@ -17,13 +17,7 @@ from jaxsparse._states import (
     SelectiveGradState,
     SparsityState,
 )
-from jaxsparse._survey import (
-    Survey,
-    claimed,
-    dense_codes,
-    map_settled,
-    states_in,
-)
+from jaxsparse._survey import Survey, claimed, dense_codes, states_in
 
 
 def _apply_packed(state: CompactState, weights: Arrays, updates: dict[str, Any]) -> Arrays:
@@ -43,7 +37,7 @@ def _apply_packed(state: CompactState, weights: Arrays, updates: dict[str, Any])
 def _settled(state: Any, holds: dict[str, Hold]) -> Any:
     if isinstance(state, CompactState):
         return state
-    state = state._replace(settled=jnp.bool(True), checksum=jnp.uint32(0))
+    state = put(state, {"settled": jnp.bool(True), "checksum": jnp.uint32(0)})  # keeps NNX's boxes
     if isinstance(state, SelectiveGradState):
         return state
     field = "pruned" if isinstance(state, SparsityState) else "rounded_off"
@@ -89,6 +83,5 @@ def settle(
     """The new value of each held weight, or with `fold` its update, and the new state."""
     states = states_in(opt_state)
     held = {name: weights.get(name, 0) for state in states for name in claimed(state)}
-    like = held, map_settled(opt_state, True)
     function = functools.partial(_settle, fold=fold)
-    return with_automatic_axes(function, weights, updates, opt_state, like=like)
+    return with_automatic_axes(function, weights, updates, opt_state, like=(held, opt_state))

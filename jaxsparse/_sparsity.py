@@ -231,7 +231,7 @@ def _update(
         return {name: _revived(weights[name], codes[name]) for name in codes}
 
     what = "pruned weights are not zero" + ", or ste has lost their values" * bool(residuals)
-    ok, state = _guard.check(state, revived, {name: weights[name] for name in residuals}, what)
+    ok, state = _guard.check(state, revived, lambda: {n: weights[n] for n in residuals}, what)
     clocks, state = tick(plans, state)
     if clocks:
         # Waiting for the check lets XLA change the codes in place.

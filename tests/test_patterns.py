@@ -77,7 +77,7 @@ def test_counts_and_structure_hold_after_every_update(algorithm, pattern, distri
         ({"weight": (5, 6, 8), "bias": (5, 6)}, "weight", {}, lambda x: x),
         ({"kernel": (8, 4, 4), "bias": (4, 4)}, "kernel", {}, lambda x: x.T),
         (
-            {"kernel": (8, 4, 4), "bias": (4, 4), "w": (2, 4, 4)},
+            {"kernel": (8, 4, 4), "bias": (4, 4), "stack.w": (2, 4, 4)},
             "kernel",
             {"stacked_axes": 1},
             lambda x: x.T,

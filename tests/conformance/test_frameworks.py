@@ -1,5 +1,6 @@
 """Real models in each framework train exactly as a flat dict of the same arrays does."""
 
+import chex
 import equinox as eqx
 import flax
 import flax.linen as nn
@@ -150,6 +151,8 @@ def through_nnx(tx, _, grads):
         step(model, optimizer, g)
     params = nnx.state(model, nnx.Param)
     assert not any(row.violations for row in jaxsparse.report(params, optimizer.opt_state).rows)
+    boxed = params, optimizer.opt_state
+    chex.assert_trees_all_close(jaxsparse.apply_masks(*boxed), boxed, atol=1e-6)
     return params
 
 
