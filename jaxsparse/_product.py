@@ -44,8 +44,8 @@ def bcsr(dense: np.ndarray) -> Any:
 
     rows, columns = np.nonzero(dense)
     starts = np.searchsorted(rows, np.arange(len(dense) + 1))
-    parts = dense[rows, columns], columns.astype(np.int32), starts.astype(np.int32)
-    return sparse.BCSR(tuple(map(jnp.asarray, parts)), shape=dense.shape)
+    indices = jnp.asarray(columns, jnp.int32), jnp.asarray(starts, jnp.int32)
+    return sparse.BCSR((jnp.asarray(dense[rows, columns]), *indices), shape=dense.shape)
 
 
 def slabs(dense: np.ndarray) -> Slabs:
