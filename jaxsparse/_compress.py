@@ -70,7 +70,7 @@ def compress(
         check_layouts(layouts, uses_axes=True, ranks=False)
         residual = {name: _stage.zero_residual(weights[name]) for name in names}
         return CompressionState(
-            settings, jnp.bool(True), jnp.uint32(0), _states.mirror(params, residual)
+            settings, *_guard.at_rest(residual), _states.mirror(params, residual)
         )
 
     def update(

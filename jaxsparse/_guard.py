@@ -9,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxsparse._devices import anywhere, mesh_of, on_one_device
+from jaxsparse._devices import anywhere, mesh_of, on_one_device, with_automatic_axes
 from jaxsparse._names import Arrays, listing
 from jaxsparse._scramble import mix, positions
 from jaxsparse._select import order_keys
+
+
+@jax.jit(keep_unused=True)
+def at_rest(beside: Arrays) -> tuple[jax.Array, jax.Array]:
+    """The first `settled` and `checksum`, on the devices of `beside`, for Orbax to restore to."""
+    return with_automatic_axes(lambda _: (jnp.bool(True), jnp.uint32(0)), beside, like=(0, 0))
 
 
 def check(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse import _codes
-from jaxsparse._devices import with_automatic_axes
+from jaxsparse._devices import mesh_of, with_automatic_axes
 from jaxsparse._holds import Hold, apply_hold, carry_residuals, holds_of
 from jaxsparse._moments import check_chain, clear_moments, hold_weight_copies, may_be_stale
 from jaxsparse._names import Arrays, PyTree, arrays, put
@@ -55,8 +55,9 @@ def _settle(
     for state in (state for state in states if isinstance(state, CompactState)):
         indices = arrays(state.indices)
         packed = {n: updates[n] for n in indices if isinstance(updates.get(n), PackedUpdate)}
+        in_place = not fold and mesh_of(weights) is None  # a flat scatter would reshard a weight
         alone = [
-            n for n in packed if not fold and holds[n].trainable is None and not holds[n].codec
+            n for n in packed if in_place and holds[n].trainable is None and not holds[n].codec
         ]
         results.update(_apply_packed(state, weights, {name: packed.pop(name) for name in alone}))
         updates = updates | {n: unpack(weights[n].shape, indices[n], *u) for n, u in packed.items()}

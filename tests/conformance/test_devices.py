@@ -186,12 +186,10 @@ def test_the_check_gives_nan_when_the_mesh_is_hidden(caplog):
     assert "jaxsparse.enforce" in caplog.text
 
 
-@each("set", among=[kind for kind in TABLE if kind != "compact"])
+@each("set", "selective")
 def test_resuming_on_another_mesh(kind, tmp_path):
-    tx, (first, second) = (
-        TABLE[kind](SGD),
-        (shardings(x, AxisType.Auto) for x in ("fsdp", "two_dimensional")),
-    )
+    tx = TABLE[kind](SGD)
+    first, second = (shardings(x, AxisType.Auto) for x in ("fsdp", "two_dimensional"))
     saved = run(tx, jax.device_put(model(), first), 1)[-1]
     params = jax.device_put(model(), second)
     carry, step = through_orbax(saved, (params, tx.init(params)), tmp_path), jax.jit(stepper(tx))
