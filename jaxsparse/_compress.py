@@ -69,9 +69,8 @@ def compress(
         layouts = {name: layout_of(name, weights, axis, stacked_axes) for name in names}
         check_layouts(layouts, uses_axes=True, ranks=False)
         residual = {name: _stage.zero_residual(weights[name]) for name in names}
-        return CompressionState(
-            settings, *_guard.at_rest(residual), _states.mirror(params, residual)
-        )
+        settled, checksum = _guard.at_rest(residual)
+        return CompressionState(settings, settled, checksum, _states.mirror(params, residual))
 
     def update(
         grads: Arrays, state: CompressionState, weights: Arrays

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxsparse._filters import FilterSpec, parse_filter, select
+from jaxsparse._layout import layout_of
 from jaxsparse._metrics import masks
 from jaxsparse._names import PyTree
 
@@ -42,7 +43,7 @@ def plot_masks(opt_state: PyTree, param_filter: FilterSpec = "*") -> "Figure":
     figure = pyplot.figure(figsize=(3.4 * columns, 3.2 * rows), layout="constrained")
     for i, name in enumerate(shown):
         mask, axes = np.asarray(found[name]), figure.add_subplot(rows, columns, i + 1)
-        matrix = np.atleast_2d(mask)
+        matrix = np.atleast_2d(mask.reshape(layout_of(name, found).view))
         outputs_first = name.split(".")[-1] == "weight"
         matrix = matrix.reshape((len(matrix), -1) if outputs_first else (-1, matrix.shape[-1]))
         extent = (0, matrix.shape[1], matrix.shape[0], 0)

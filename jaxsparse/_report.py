@@ -93,8 +93,9 @@ def _row(name: str, shape: tuple[int, ...], facts: dict[str, Any], counts: dict[
     if "codes" in facts:
         words = [facts.get(key) for key in ("algorithm", "pattern", "distribution")]
         rule = f"{facts['index']}: {' '.join(filter(None, words))}"
-        # Under `erk` and `global`, a parameter's own target is whatever its mask was given.
-        target = int(counts["pruned"]) / size if "distribution" in facts else facts["target"]
+        # Where layers differ in level, a parameter's own target is whatever its mask was given.
+        uneven = "distribution" in facts or "ignores_level" in facts
+        target = int(counts["pruned"]) / size if uneven else facts["target"]
     return Row(
         name=name,
         shape=shape,

@@ -65,7 +65,8 @@ def selective_grad(
             layouts = {name: layout_of(name, weights, axis, stacked_axes) for name in names}
             check_layouts(layouts, uses_axes=True, ranks=False)
             trainable = {n: _outliers(n, weights[n], layouts[n], threshold) for n in names}
-        return SelectiveGradState(*_guard.at_rest(trainable), _states.mirror(params, trainable))
+        settled, checksum = _guard.at_rest(trainable)
+        return SelectiveGradState(settled, checksum, _states.mirror(params, trainable))
 
     update = _stage.optax_update(functools.partial(_update, chosen), lambda state: state.trainable)
     return optax.GradientTransformationExtraArgs(init, update)

@@ -103,6 +103,7 @@ def _settings(rules: Sequence[Rule]) -> _states.Settings:
             axis=rule.axis,
             stacked_axes=rule.stacked_axes,
             ranks_gradients=rule.ranks_gradients,
+            ignores_level=rule.start_is_given and rule.update_mask is None,
         )
         for rule in rules
     ]

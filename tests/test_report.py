@@ -54,6 +54,12 @@ def test_report_before_and_after_the_masks_apply():
     ]
 
 
+def test_given_masks_are_their_own_target():
+    params = {"a": jnp.eye(4), "b": jnp.eye(2)}
+    rows = report(params, static(init_method="from_zeros").init(params)).rows
+    assert [row.target for row in rows] == [0.75, 0.5]
+
+
 def test_a_thousand_parameters_fit_a_screen():
     params = {f"block{i}": {"fc1": jnp.eye(4), "bias": jnp.ones(4)} for i in range(500)}
     table = report(params)
