@@ -20,7 +20,7 @@ STEPS, BATCH, LAST_UPDATE = 3000, 128, 2250
 LAYERS = {"hidden1": (784, 300), "hidden2": (300, 100), "head": (100, 10)}
 UPDATE = {"freq": 100, "stop": LAST_UPDATE}
 DROP = {"type": "cosine", "init": 0.3, "half_period": LAST_UPDATE}
-METHODS = ("dense", "static", "set", "rigl", "gmp", "ste")
+METHODS = ("dense", "static", "set", "rigl", "gmp", "ste", "ste-100")
 
 
 def config(method: str, level: float) -> dict[str, Any]:
@@ -32,7 +32,8 @@ def config(method: str, level: float) -> dict[str, Any]:
         "set": rewiring,
         "rigl": rewiring,
         "gmp": ramp,
-        "ste": ramp,
+        "ste": ramp | {"update": None},
+        "ste-100": ramp | {"algorithm": "ste"},
     }
     if method == "dense":
         return {"sparsity": None}

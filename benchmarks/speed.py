@@ -73,6 +73,12 @@ def sorted_rigl(layer: jaxsparse.Layer) -> jax.Array:
     return sorted_top(jnp.where(kept, jnp.inf, abs(layer.grads)), layer.count)
 
 
+def init_time(params: Any) -> float:
+    """The seconds of RigL's eager `init`, with nothing compiled yet."""
+    jax.clear_caches()
+    return seconds(lambda: rigl(0.9, ALWAYS).init(params))
+
+
 def steps() -> None:
     """Ordinary and update steps on 28M parameters at 90%."""
     bench = Bench("28M")
@@ -123,11 +129,7 @@ def overheads() -> None:
     show("rigl, trace and compile, against dense", *(f"{each[1]:.1f}x" for each in times))
     scratch = (compiled(tx, e, params).memory_analysis().temp_size_in_bytes for e in ENTRANCES)
     show("rigl, scratch memory, against the parameters", *(f"{n / size:.2f}x" for n in scratch))
-    jax.clear_caches()
-    show(
-        "rigl, eager init with compilation",
-        f"{seconds(lambda: rigl(0.9, ALWAYS).init(params)):.2f} s",
-    )
+    show("rigl, eager init with compilation", f"{init_time(params):.2f} s")
 
 
 def features() -> None:
@@ -241,6 +243,7 @@ def baselines(cerebras: str | None) -> None:
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         for label, time in json.loads(output.splitlines()[-1]).items():
             show(f"cerebras, {label}", f"{time / unit:.0f}x", f"{time:.2f} s")
+        show("jaxsparse, rigl, init", "", f"{init_time(bench.params):.2f} s")
 
 
 def main() -> None:

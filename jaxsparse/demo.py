@@ -41,7 +41,7 @@ def methods() -> dict[str, Any]:
         ),
         "set": jaxsparse.set(0.95, update, param_filter=HIDDEN),
         "rigl": jaxsparse.rigl(0.95, update, param_filter=HIDDEN),
-        "ste": jaxsparse.ste(0.95, update, param_filter=HIDDEN),
+        "ste": jaxsparse.ste(0.95, param_filter=HIDDEN),
     }
 
 
