@@ -14,18 +14,18 @@ import torch
 
 
 def measure(shapes: list[list[int]], config: dict[str, Any] | None) -> tuple[float, float]:
-    """The seconds that applying the sparsity takes, and those of one Adam step."""
-    model = torch.nn.ModuleList(torch.nn.Linear(*shape, bias=False) for shape in shapes)
+    """The seconds that applying the sparsity takes, and those of one `optimizer.step`."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(*shape, bias=False) for shape in shapes))
     optimizer = cstorch.optim.Adam(model.parameters(), lr=1e-3)
     start = time.perf_counter()
     if config:
         sparsity = cstorch.sparse.configure(config)
-        model.apply(sparsity)
-        optimizer.apply(sparsity)
+        sparsity.apply(model)
+        sparsity.apply(optimizer)
     setup, times = time.perf_counter() - start, []
     for _ in range(4):
         optimizer.zero_grad()
-        sum((weight * torch.randn_like(weight)).sum() for weight in model.parameters()).backward()
+        model(torch.randn(8, shapes[0][0])).norm().backward()
         start = time.perf_counter()
         optimizer.step()
         times.append(time.perf_counter() - start)
