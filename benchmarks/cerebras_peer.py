@@ -22,6 +22,7 @@ def measure(shapes: list[list[int]], config: dict[str, Any] | None) -> tuple[flo
         sparsity = cstorch.sparse.configure(config)
         sparsity.apply(model)
         sparsity.apply(optimizer)
+        sparsity.initialize()
     setup, times = time.perf_counter() - start, []
     for _ in range(4):
         optimizer.zero_grad()

@@ -187,6 +187,9 @@ def _probe(
         return tuple(op(x, y) for op, x, y in zip(merges, a, b))
 
     def at_once(terms: Sequence[jax.Array], over: Axes) -> Sequence[jax.Array]:
+        if terms[0].ndim == 1:  # padding would allow any number of rows, but is far slower
+            rows = math.gcd(len(terms[0]), 64)
+            terms, over = tuple(x.reshape(rows, -1) for x in terms), (0, 1)
         if len(over) > 1:  # by rows first, which a CPU spreads over its threads
             terms, over = lax.reduce(terms, neutral, merge, over[1:]), over[:1]
         return lax.reduce(terms, neutral, merge, over)
