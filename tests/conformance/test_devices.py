@@ -268,6 +268,7 @@ def test_a_step_needs_no_more_scratch_than_the_parameters(entrance, kind):
     step = jax.jit(stepper(tx, entrance), donate_argnums=(0, 1))
     compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
     scratch = compiled.memory_analysis().temp_size_in_bytes / sum(4 * p.size for p in params)
-    assert round(scratch, 2) <= 1
+    # The check of `selective_grad` hashes the weights into one buffer of their size.
+    assert scratch < (1.001 if kind == "selective" else 1)
     entry = compiled.as_text().split("\nENTRY")[1].splitlines()
     assert not [line for line in entry if " copy(" in line and "[256," in line]
