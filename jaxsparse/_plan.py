@@ -81,7 +81,8 @@ class Plan:
             self._check_given_masks(rule.start, weights)
         elif rule.sparsity.peak is not None and not rule.start_is_given:
             counts = self.counts(rule.sparsity.peak)
-            _warn_if_emptied([name for name, count in counts.items() if not np.any(count)])
+            emptied = [name for name, count in counts.items() if not np.any(count)]
+            _warn_if_emptied(emptied, f"{rule.sparsity.peak:g}")
         if rule.algorithm in ("set", "rigl") and not (rule.starts_sparse() or rule.start_is_given):
             self._check_target_is_reachable()
 
@@ -105,7 +106,8 @@ class Plan:
         if self.rule.distribution == "global" and not isinstance(
             codes[self.names[0]], jax.core.Tracer
         ):
-            _warn_if_emptied([name for name in self.names if not codes[name].any()])
+            emptied = [name for name in self.names if not codes[name].any()]
+            _warn_if_emptied(emptied, "the global ranking")
 
     def _check_target_is_reachable(self) -> None:
         """From a dense start, each update removes no more than `drop_fraction` of the weights."""
@@ -133,11 +135,11 @@ class Plan:
             )
 
 
-def _warn_if_emptied(names: list[str]) -> None:
+def _warn_if_emptied(names: list[str], cause: str) -> None:
     if names:
         warnings.warn(
-            f"sparsity: this level keeps no weight at all of {listing(names)}. Lower it, or leave "
-            "these out with param_filter.",
+            f"sparsity: {cause} keeps no weight at all of {listing(names)}. Lower the level, or "
+            "leave these out with param_filter.",
             stacklevel=2,
         )
 

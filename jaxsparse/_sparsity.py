@@ -231,7 +231,7 @@ def _update(
     def revived() -> Arrays:
         return {name: _revived(weights[name], codes[name]) for name in codes}
 
-    what = "pruned weights are not zero" + ", or ste has lost their values" * bool(residuals)
+    what = "pruned weights are not zero" + (", or ste has lost their values" if residuals else "")
     ok, state = _guard.check(state, revived, lambda: {n: weights[n] for n in residuals}, what)
     clocks, state = tick(plans, state)
     if clocks:
