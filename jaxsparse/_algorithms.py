@@ -218,7 +218,7 @@ def ste(
 
     Args:
       sparsity: a level or a schedule. It starts from `"topk"`; `static` lists the shared options.
-      update: the update steps, as for `gmp`. By default, every step, which trains best.
+      update: the update steps, as for `gmp`. By default, every step.
       decay: adds `decay * weight` to the gradient of each pruned weight, which gives SR-STE.
       score: as for `gmp`. It sees the dense weights.
 
