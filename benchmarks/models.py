@@ -1,5 +1,6 @@
 """The framework models and files that `speed` measures."""
 
+import functools
 import pathlib
 import tempfile
 from typing import Any
@@ -33,7 +34,7 @@ def nnx_optimizer(tx: Any, params: Any, grads: Any) -> Timed:
     model, grads = module(params), nnx.state(module(grads))
     graph, state = nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
 
-    @jax.jit(donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0)
     def step(state: Any, grads: Any) -> tuple[Any]:
         model, optimizer = nnx.merge(graph, state)
         optimizer.update(model, grads)
@@ -63,7 +64,7 @@ def language_model(tx: Any) -> tuple[Any, ...]:
         logits = Transformer().apply(params, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any]:
         updates, state = tx.update(jax.grad(loss)(params, tokens), state, params)
         return optax.apply_updates(params, updates), state

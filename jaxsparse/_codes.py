@@ -3,6 +3,8 @@
 On an update step both masks are needed, and one buffer lets XLA update it in place.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -29,13 +31,13 @@ def newborn(codes: jax.Array, updated: jax.Array) -> jax.Array:
     return (codes == NOW) & updated
 
 
-@jax.jit(inline=True)  # traced once for each shape
+@functools.partial(jax.jit, inline=True)  # traced once for each shape
 def kept_on_entry(codes: jax.Array, updated: jax.Array) -> jax.Array:
     """The mask with which this step began."""
     return codes & jnp.where(updated, jnp.uint8(BEFORE), jnp.uint8(NOW)) != 0
 
 
-@jax.jit(inline=True)
+@functools.partial(jax.jit, inline=True)
 def kept_throughout(codes: jax.Array, updated: jax.Array) -> jax.Array:
     """Where a weight may be non-zero after this step: kept, and not just grown."""
     return codes >= jnp.uint8(NOW) + updated

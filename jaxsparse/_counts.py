@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse._compat import enable_x64
 from jaxsparse._schedules import Scalar
 
 _ONE = 10**7  # float32 tells all fractions of seven decimals apart
@@ -20,7 +21,7 @@ def count_type(most: int) -> np.dtype:
 
 def counting_to(most: int) -> contextlib.AbstractContextManager[Any]:
     """Allows 64-bit integers where 32 bits would overflow."""
-    return contextlib.nullcontext() if most <= _INT32_MAX else jax.enable_x64(True)
+    return contextlib.nullcontext() if most <= _INT32_MAX else enable_x64(True)
 
 
 def remaining(size: int | jax.Array, removed: Scalar) -> Any:

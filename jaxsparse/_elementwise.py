@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxsparse._compat import inner_jaxprs
 from jaxsparse._names import Arrays, PyTree, arrays, put
 from jaxsparse._options import OptionError
 from jaxsparse._survey import NOT_MOMENTS, Survey, is_state
@@ -18,7 +19,7 @@ PLAIN = "Use optax.chain(sparsifier, optimizer)."
 def _operations(jaxpr: core.Jaxpr) -> Iterator[tuple[Any, ...]]:
     """Each operation with its constants, or a refusal of one that mixes entries."""
     for eqn in jaxpr.eqns:
-        name, inner = eqn.primitive.name, list(core.jaxprs_in_params(eqn.params))
+        name, inner = eqn.primitive.name, inner_jaxprs(eqn)
         shapes = {getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars)}
         if name.startswith(("dot_", "random_", "cum", "sort", "iota", "rev")) or (
             name.startswith("reduce_") and () not in shapes

@@ -1,5 +1,6 @@
 """Right or loud: noticing that the second half of a step did not run, where that did harm."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from jaxsparse._scramble import mix, positions
 from jaxsparse._select import order_keys
 
 
-@jax.jit(keep_unused=True)
+@functools.partial(jax.jit, keep_unused=True)
 def at_rest(beside: Arrays) -> tuple[jax.Array, jax.Array]:
     """The first `settled` and `checksum`, on the devices of `beside`, for Orbax to restore to."""
     return with_automatic_axes(lambda _: (jnp.bool(True), jnp.uint32(0)), beside, like=(0, 0))

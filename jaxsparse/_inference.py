@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxsparse import _options
+from jaxsparse._compat import bind
 from jaxsparse._filters import FilterSpec, parse_filter, select
 from jaxsparse._layout import layout_of
 from jaxsparse._names import PyTree, arrays, listing, named, put
@@ -142,10 +143,7 @@ def _evaluate(traced: Any, arguments: Sequence[Any], used: set[str]) -> list[Any
         inputs = read(eqn.invars)
         outputs = _with_kernel(eqn, inputs, used) if any(map(_is_kernel, inputs)) else None
         if outputs is None:
-            options = eqn.primitive.get_bind_params(eqn.params)
-            with eqn.ctx.manager:
-                outputs = eqn.primitive.bind(*map(_dense, inputs), **options)
-            outputs = outputs if eqn.primitive.multiple_results else [outputs]
+            outputs = bind(eqn, [_dense(value) for value in inputs])
         else:
             used.add(eqn.primitive.name)
         values.update(zip(eqn.outvars, outputs))

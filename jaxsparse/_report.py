@@ -1,5 +1,6 @@
 """`report`: what jaxsparse does to each parameter, and what the weights really hold."""
 
+import functools
 import math
 from typing import Any
 
@@ -70,7 +71,7 @@ def report(params: PyTree, opt_state: PyTree = None, *, axis: int | None = None)
     return Report([_row(n, weights[n].shape, facts[n], counts[n]) for n in weights if n in counts])
 
 
-@jax.jit(static_argnames="layout")
+@functools.partial(jax.jit, static_argnames="layout")
 def _count(weight: jax.Array, codes: Any, trainable: Any, layout: Layout | None) -> dict[str, Any]:
     def flags(weight: jax.Array, codes: Any, trainable: Any) -> dict[str, jax.Array]:
         alive = weight != 0

@@ -92,7 +92,7 @@ def _outliers(name: str, weight: jax.Array, layout: Layout, threshold: Scalar) -
     return _beyond(weight, threshold, layout)
 
 
-@jax.jit(static_argnames="layout")
+@functools.partial(jax.jit, static_argnames="layout")
 def _beyond(weight: jax.Array, threshold: Scalar, layout: Layout) -> jax.Array:
     def compare(weight: jax.Array, threshold: Scalar) -> jax.Array:
         size = jnp.abs(weight).astype(jnp.promote_types(weight.dtype, "float32"))

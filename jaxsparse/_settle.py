@@ -77,7 +77,7 @@ def _settle(
     return results, survey.rebuild()
 
 
-@jax.jit(static_argnames="fold")
+@functools.partial(jax.jit, static_argnames="fold")
 def settle(
     weights: Arrays, updates: dict[str, Any], opt_state: PyTree, fold: bool
 ) -> tuple[Arrays, PyTree]:

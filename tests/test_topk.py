@@ -5,6 +5,7 @@ import pytest
 from helpers import highest
 
 from jaxsparse import topk_mask
+from jaxsparse._compat import enable_x64
 
 SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0]
 
@@ -38,13 +39,13 @@ def test_integers_match_numpy(dtype):
     info = np.iinfo(dtype)
     values = np.random.default_rng(1).integers(info.min, info.max, 300, dtype, endpoint=True)
     values[:6] = [info.min, info.min, info.max, info.max, info.max - 1, 0]
-    with jax.enable_x64(info.bits == 64):
+    with enable_x64(info.bits == 64):
         for k in 0, 1, 2, 3, 150, 299, 300:
             assert_top(jnp.asarray(values), k)
 
 
 def test_float64_keeps_its_precision():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert_top(1 + 1e-15 * jnp.asarray(np.random.default_rng(2).permutation(500)), 123)
 
 

@@ -119,7 +119,9 @@ def test_a_whole_sharded_run_under_scan(axes):
 
     @jax.jit
     def train(params):
-        place = jax.reshard if axes == AxisType.Explicit else jax.lax.with_sharding_constraint
+        place = (
+            jax.sharding.reshard if axes == AxisType.Explicit else jax.lax.with_sharding_constraint
+        )
         start = jaxsparse.apply_masks(params, tx.init(params))
         return jax.lax.scan(lambda c, g: (stepper(tx)(*c, place(g, where)), None), start, grads)[0]
 

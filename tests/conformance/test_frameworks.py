@@ -1,5 +1,7 @@
 """Real models in each framework train exactly as a flat dict of the same arrays does."""
 
+import functools
+
 import chex
 import equinox as eqx
 import flax
@@ -205,7 +207,7 @@ def test_equals_a_flat_dict(case, kind):
 def test_a_run_traces_once_and_donates(kind):
     traces, tx = [], TABLE[kind](optax.adam(0.1))
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, grads):
         traces.append(None)
         return stepper(tx)(params, state, grads)

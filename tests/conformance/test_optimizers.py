@@ -13,6 +13,7 @@ from helpers import ENTRANCES, assert_same_bits, flat, like, masks, mlp, normal,
 from table import COMPRESSED, TABLE, U, assert_held, each
 
 import jaxsparse
+from jaxsparse._compat import enable_x64
 
 SPECIAL = {
     "noisy_sgd": lambda: optax.noisy_sgd(0.1, key=0),
@@ -177,7 +178,7 @@ def test_apply_masks_holds_an_average_of_the_weights(kind):
 @each("all_stages")
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "mixed", "float64"])
 def test_precision(precision, kind):
-    with jax.enable_x64(precision == "float64"):
+    with enable_x64(precision == "float64"):
         start = mlp(jnp.bfloat16) | {"b": mlp()["b"]} if precision == "mixed" else mlp(precision)
         tx = optax.MultiSteps(TABLE[kind](optax.sgd(0.1, 0.9)), 1)
         wide = "float64" if precision == "float64" else "float32"

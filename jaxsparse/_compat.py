@@ -1,0 +1,31 @@
+"""What differs between the supported versions of JAX, from Colab's 0.7.2 to the newest."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.experimental
+from jax.extend import core
+
+
+def enable_x64(on: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """`jax.enable_x64`, which was experimental until JAX 0.8."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return home.enable_x64(on)
+
+
+def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[core.Jaxpr]:
+    """The programs that an operation such as `jit`, `scan` or `cond` holds."""
+    home: Any = core if hasattr(core, "jaxprs_in_params") else jax.core
+    return home.jaxprs_in_params(eqn.params)
+
+
+def bind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
+    """Runs one operation of a traced program."""
+    options: Any = eqn.primitive.get_bind_params(eqn.params)
+    # Older versions return an operation's inner functions apart from its options.
+    functions, options = options if isinstance(options, tuple) else ((), options)
+    with eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*functions, *inputs, **options)
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
