@@ -1,22 +1,22 @@
 """Sparse training for JAX, as pure Optax transformations."""
 
-from jaxsparse._algorithms import dynamic, gmp, rigl, set, static, ste
-from jaxsparse._compact import compact
-from jaxsparse._compress import compress
-from jaxsparse._config import from_config
-from jaxsparse._enforce import apply_masks, apply_updates, enforce
-from jaxsparse._files import load, save
-from jaxsparse._filters import default_filter
-from jaxsparse._inference import run_sparse, to_sparse
-from jaxsparse._metrics import masks, metrics
-from jaxsparse._plot import plot_masks
-from jaxsparse._prune import prune
-from jaxsparse._report import report
-from jaxsparse._rule import Layer
-from jaxsparse._select import topk_mask
-from jaxsparse._selective import selective_grad
-from jaxsparse._sparsify import sparsify
-from jaxsparse._sparsity import group
+from jaxsparse._core.filters import default_filter
+from jaxsparse._masks.rule import Layer
+from jaxsparse._numerics.topk import topk_mask
+from jaxsparse._stages.algorithms import dynamic, gmp, rigl, set, static, ste
+from jaxsparse._stages.compact import compact
+from jaxsparse._stages.compression import compress
+from jaxsparse._stages.selective_grad import selective_grad
+from jaxsparse._stages.sparsity import group
+from jaxsparse._step.api import apply_masks, apply_updates, enforce
+from jaxsparse._tools.config import from_config
+from jaxsparse._tools.inference import run_sparse, to_sparse
+from jaxsparse._tools.metrics import masks, metrics
+from jaxsparse._tools.plot import plot_masks
+from jaxsparse._tools.prune import prune
+from jaxsparse._tools.report import report
+from jaxsparse._tools.sparsify import sparsify
+from jaxsparse._tools.weight_files import load, save
 
 __all__ = [
     "Layer",

@@ -13,7 +13,7 @@ from helpers import ENTRANCES, assert_same_bits, flat, like, masks, mlp, normal,
 from table import COMPRESSED, TABLE, U, assert_held, each
 
 import jaxsparse
-from jaxsparse._compat import enable_x64
+from jaxsparse._core.compat import enable_x64
 
 SPECIAL = {
     "noisy_sgd": lambda: optax.noisy_sgd(0.1, key=0),

@@ -1,0 +1,1 @@
+"""Trees and names, options, filters, layouts, schedules, sharding, and XLA workarounds."""

@@ -1,0 +1,1 @@
+"""From a rule to masks: algorithms as data, scores, distributions and ranking."""

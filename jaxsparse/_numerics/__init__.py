@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: top-k, counts, hashing, patterns, mask bits and MX."""

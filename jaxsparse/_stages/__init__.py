@@ -1,0 +1,1 @@
+"""The links of an Optax chain, each with its state beside it."""

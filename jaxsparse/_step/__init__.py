@@ -1,0 +1,1 @@
+"""What follows the chain: the new weights, and the optimizer's state."""

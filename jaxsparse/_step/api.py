@@ -1,0 +1,131 @@
+"""The three entrances to the second half of a step."""
+
+from typing import Any
+
+import jax
+import optax
+
+from jaxsparse._core.trees import PyTree, arrays, listing, named, put
+from jaxsparse._numerics.packing import PackedUpdate
+from jaxsparse._stages.opt_state import has_optimizer, map_settled, states_in
+from jaxsparse._step.finish import settle
+
+
+def apply_updates(params: PyTree, updates: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+    """`optax.apply_updates` for a chain that has jaxsparse in it.
+
+    Afterwards pruned weights and their moments are exact zeros, frozen entries have not moved,
+    and compressed weights lie on their grid.
+
+    Args:
+      params: the weights.
+      updates: from `tx.update`.
+      opt_state: the new state, from the same `tx.update`.
+
+    Returns:
+      The new `params` and `opt_state`. Keep both.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxsparse
+      >>> tx = optax.chain(jaxsparse.sparsify(0.5), optax.adam(0.1))
+      >>> params = grads = {"kernel": jnp.ones((4, 4))}
+      >>> updates, opt_state = tx.update(grads, tx.init(params), params)
+      >>> params, opt_state = apply_updates(params, updates, opt_state)
+      >>> int((params["kernel"] == 0).sum())
+      8
+    """
+    return _second_half(params, updates, opt_state, fold=False)
+
+
+def apply_masks(params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+    """Prunes and rounds the weights now, ahead of the first forward pass.
+
+    It counts no step, and a second call changes nothing.
+
+    Args:
+      params: the weights.
+      opt_state: from `tx.init`, or any later state.
+
+    Returns:
+      The new `params` and `opt_state`. Keep both.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxsparse
+      >>> params = {"kernel": jnp.ones((4, 4))}
+      >>> params, opt_state = apply_masks(params, jaxsparse.sparsify(0.75).init(params))
+      >>> int(params["kernel"].sum())
+      4
+    """
+    return _second_half(params, jax.tree.map(lambda _: None, params), opt_state, fold=False)
+
+
+def enforce(tx: Any) -> optax.GradientTransformationExtraArgs:
+    """Makes a chain safe for code that calls `optax.apply_updates` itself.
+
+    That covers `TrainState`, `nnx.Optimizer` and most trainers. The result of
+    `jaxsparse.apply_updates` is folded into the updates, and the state is `tx`'s own.
+
+    Args:
+      tx: the whole chain, with its optimizer and any wrappers: `enforce` goes outermost.
+
+    Returns:
+      An Optax transformation.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxsparse
+      >>> tx = enforce(optax.chain(jaxsparse.sparsify(0.5), optax.adam(0.1)))
+      >>> params = grads = {"kernel": jnp.ones((4, 4))}
+      >>> updates, opt_state = tx.update(grads, tx.init(params), params)
+      >>> int((optax.apply_updates(params, updates)["kernel"] == 0).sum())
+      8
+    """
+
+    def init(params: PyTree) -> PyTree:
+        opt_state = tx.init(params)
+        if jax.tree.leaves(params):
+            states_in(opt_state)
+            if not has_optimizer(opt_state):
+                raise ValueError(
+                    "tx has no optimizer in it, so enforce would act on gradients. It goes "
+                    "outermost: jaxsparse.enforce(optax.chain(sparsify(...), optimizer))."
+                )
+        return opt_state
+
+    def update(updates: PyTree, opt_state: PyTree, params: PyTree = None, **extra: Any) -> Any:
+        updates, opt_state = inner.update(updates, map_settled(opt_state, None), params, **extra)
+        return _second_half(params, updates, map_settled(opt_state, True), fold=True)
+
+    inner = tx if isinstance(tx, optax.MultiSteps) else optax.with_extra_args_support(tx)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_update(node: Any) -> bool:
+    return node is None or isinstance(node, PackedUpdate)
+
+
+def _second_half(
+    params: PyTree, updates: PyTree, opt_state: PyTree, fold: bool
+) -> tuple[PyTree, PyTree]:
+    states = states_in(opt_state)
+    if isinstance(params, optax.LookaheadParams):
+        if any(jax.tree.leaves(getattr(state, "residual", ())) for state in states):
+            raise ValueError(
+                "lookahead has two sets of weights, but ste and compress carry a residual for "
+                "one. Use them without lookahead."
+            )
+        slow, _ = _second_half(params.slow, updates.slow, opt_state, fold)
+        fast, opt_state = _second_half(params.fast, updates.fast, opt_state, fold)
+        return optax.LookaheadParams(fast, slow), opt_state
+
+    leaves, steps = named(params), named(updates, _is_update)
+    if odd := leaves.keys() ^ {n for n, step in steps.items() if step is not None or n in leaves}:
+        raise ValueError(
+            f"params and updates do not both have {listing(sorted(odd))}. The order of the "
+            "arguments is (params, updates, opt_state)."
+        )
+    steps = {name: step for name, step in steps.items() if step is not None}
+    held, opt_state = settle(arrays(params), steps, opt_state, fold)
+    if fold:
+        return put(updates, held, _is_update), opt_state
+    free = {n: optax.apply_updates(leaves[n], step) for n, step in steps.items() if n not in held}
+    return put(params, free | held), opt_state

@@ -1,0 +1,1 @@
+"""Configs, one-shot pruning, files, inference, reports and plots."""

@@ -1,0 +1,172 @@
+"""`from_config`: mappings, YAML and JSON files, and Cerebras Model Zoo files."""
+
+import difflib
+import json
+import os
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import optax
+
+from jaxsparse._core import options as _options
+from jaxsparse._core.options import OptionError, within
+from jaxsparse._core.trees import PyTree
+from jaxsparse._stages.algorithms import ALGORITHMS
+from jaxsparse._stages.compression import compress
+from jaxsparse._stages.opt_state import states_in
+from jaxsparse._stages.selective_grad import selective_grad
+from jaxsparse._stages.sparsity import Sparsifier
+from jaxsparse._tools.sparsify import RULE_KEYS, sparsify
+
+_SECTIONS = ("sparsity", "selective_grads", "compressions")
+_OLDER = {"selective_grad": "selective_grads", "compression": "compressions"}
+_CALLBACKS = {"selectivegrad": "selective_grads", "weightcompression": "compressions"}
+_LARGEST_FILE = 1 << 20
+
+
+def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
+    """Builds sparsity, selective gradients and compression, chained in that order.
+
+    Args:
+      config: a mapping, or the path of a YAML or JSON file, with any of `sparsity`,
+        `selective_grads` and `compressions`. A whole Cerebras Model Zoo file works too.
+
+    Returns:
+      An Optax transformation, to go ahead of the optimizer.
+
+    Example:
+      >>> config = {
+      ...     "sparsity": {"algorithm": "rigl", "sparsity": 0.9, "update": {"freq": 100}},
+      ...     "compressions": {"format": "mx8", "param_filter": "*.kernel"},
+      ... }
+      >>> tx = optax.chain(from_config(config), optax.adam(1e-3))
+    """
+    source = os.fspath(config) if isinstance(config, str | os.PathLike) else ""
+    with within(source, ": "):
+        sections = list(_sections(_read(pathlib.Path(source)) if source else config))
+        if not sections and (source or len(config)):
+            raise OptionError("", f"found none of the sections {', '.join(_SECTIONS)}. Add one.")
+        stages = list(_stages(sections)) or [("sparsity", sparsify(None))]
+
+    def init(params: PyTree) -> PyTree:
+        states = []
+        for path, stage in stages:
+            with within(source, ": "), within(path):
+                states.append(stage.init(params))
+        return tuple(states_in(states)) if len(states) > 1 else states[0]
+
+    if len(stages) > 1:
+        chain = optax.chain(*(stage for _, stage in stages))
+        return optax.GradientTransformationExtraArgs(init, chain.update)
+    # One stage stays itself, so `compact` takes it and checkpoints move to and from `sparsify`.
+    only = stages[0][1]._replace(init=init)
+    if isinstance(only, Sparsifier):
+        only.rules = stages[0][1].rules
+    return only
+
+
+def _read(path: pathlib.Path) -> Any:
+    from ruamel import yaml  # YAML 1.2, in which 1e-3 is a number and 2:4 is text
+
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise OptionError("", "is larger than 1 MiB, the limit for a config. Check the path.")
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(data, object_pairs_hook=_without_repeats)
+        return yaml.YAML(typ="safe", pure=True).load(data) or {}
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise OptionError(
+            "", f"is not valid YAML or JSON (a glob that starts with * needs quotes): {error}"
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"found duplicate key {max(keys, key=keys.count)!r}")
+    return dict(pairs)
+
+
+def _child(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    with within(key):
+        return _options.table(parent[key]) if _options.is_mapping(parent.get(key)) else {}
+
+
+def _sections(config: Any) -> Iterator[tuple[str, str, Any]]:
+    """Yields (section, path of its key, content) for each place where a section may stand."""
+    top = _options.table(config)
+    _check_top_level(top)
+    yield from ((key, key, top[key]) for key in _SECTIONS if key in top)
+
+    trainer = _child(_child(top, "trainer"), "init")
+    if "sparsity" in trainer:
+        yield "sparsity", "trainer.init.sparsity", trainer["sparsity"]
+    for path, model in (
+        ("model", _child(top, "model")),
+        ("trainer.init.model", _child(trainer, "model")),
+    ):
+        yield from (
+            (new, f"{path}.{old}", model[old]) for old, new in _OLDER.items() if old in model
+        )
+
+    for place, callback in _each("trainer.init.callbacks", trainer.get("callbacks")):
+        for name, content in callback.items() if _options.is_mapping(callback) else ():
+            if section := _CALLBACKS.get(str(name).lower()):
+                arguments = _options.table(content) if _options.is_mapping(content) else {}
+                if list(arguments) == [section]:
+                    yield section, f"{place}.{name}.{section}", arguments[section]
+                else:
+                    yield section, f"{place}.{name}", content
+
+
+def _check_top_level(top: dict[str, Any]) -> None:
+    """Unrelated sections are ignored, so catch the keys that were surely meant for us."""
+    if isinstance(top.get("trainer"), list):
+        raise OptionError("trainer", "lists several training phases. Pass one of them.")
+    for key in top.keys() - _SECTIONS:
+        if key == "compress" or difflib.get_close_matches(key, _SECTIONS, cutoff=0.85):
+            _options.check_keys([key], _SECTIONS)
+        unrelated = key == "seed" or (key == "type" and str(top[key]).lower() not in ALGORITHMS)
+        option = difflib.get_close_matches(key, RULE_KEYS, n=1, cutoff=0.9)
+        if option and "sparsity" in top and not unrelated:
+            raise OptionError(
+                key,
+                "stands beside the section 'sparsity', but looks like one of its options. Move it "
+                f"inside: {{'sparsity': {{'sparsity': 0.9, {option[0]!r}: ...}}}}.",
+            )
+
+
+def _each(path: str, content: Any) -> list[tuple[str, Any]]:
+    if isinstance(content, list | tuple):
+        return [(f"{path}[{i}]", entry) for i, entry in enumerate(content)]
+    return (
+        []
+        if content is None or (_options.is_mapping(content) and not len(content))
+        else [(path, content)]
+    )
+
+
+def _stages(sections: list[tuple[str, str, Any]]) -> Iterator[tuple[str, Any]]:
+    sparsity = [
+        (p, content) for s, p, content in sections if s == "sparsity" and content is not None
+    ]
+    if len(sparsity) > 1:
+        raise OptionError(sparsity[1][0], f"is also given as {sparsity[0][0]}. Remove one.")
+    for path, content in sparsity:
+        with within(path):
+            stage: Any = sparsify(content)
+        yield path, stage
+
+    makers: dict[str, Callable[..., Any]] = {
+        "selective_grads": selective_grad,
+        "compressions": compress,
+    }
+    for wanted, make in makers.items():
+        entries = [e for s, path, content in sections if s == wanted for e in _each(path, content)]
+        for path, entry in entries:
+            with within(path):
+                stage = _options.call(make, _options.table(entry))
+            yield path, stage

@@ -1,0 +1,125 @@
+"""`sparsify`: every spelling of a sparsity config, read into rules."""
+
+import inspect
+import os
+from typing import Any
+
+import optax
+
+from jaxsparse._core import options as _options
+from jaxsparse._core.filters import parse_filter
+from jaxsparse._core.options import OptionError, within
+from jaxsparse._core.schedules import SCHEDULES
+from jaxsparse._masks.rule import Rule
+from jaxsparse._stages.algorithms import ALGORITHMS
+from jaxsparse._stages.sparsity import Sparsifier, sparsifier
+
+_SYNONYMS = {"schedule": "sparsity", "type": "algorithm"}
+_OPTIONS = {name: list(inspect.signature(make).parameters) for name, make in ALGORITHMS.items()}
+RULE_KEYS = sorted({"algorithm", "groups", *_SYNONYMS}.union(*_OPTIONS.values()))
+
+
+def sparsify(spec: Any = (), **options: Any) -> Sparsifier:
+    """Makes a model sparse. Put it first in an Optax chain.
+
+    Args:
+      spec: a level or a schedule; a config dict; a list of config dicts, where the first match
+        wins; or a ready algorithm. None, or an empty config, keeps the model dense.
+      **options: config entries: `algorithm` (`"static"` by default, `"gmp"`, `"set"`, `"rigl"`
+        or `"ste"`) and that function's options. They override those in `spec`.
+
+    Returns:
+      An Optax transformation. Finish each step with `apply_updates`, or use `enforce`.
+
+    Example:
+      >>> import optax
+      >>> tx = optax.chain(sparsify(0.9, algorithm="rigl", update={"freq": 100}), optax.adam(1e-3))
+      >>> tx = sparsify([{"param_filter": "head.*", "sparsity": None}, {"sparsity": 0.9}])
+    """
+    options = options.pop("options", {}) | options  # as `optax.inject_hyperparams` passes them
+    return sparsifier(rules_of(spec, options))
+
+
+def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
+    """The rules of `sparsify(spec, **options)`."""
+    if isinstance(spec, tuple) and not spec and not options:
+        raise OptionError("spec", "is missing. Give a level such as 0.9, or None for dense.")
+    overrides = _entries(options)
+    if isinstance(spec, optax.GradientTransformation) and not isinstance(spec, Sparsifier):
+        raise OptionError("spec", "is an optimizer. Write optax.chain(sparsify(0.9), optimizer).")
+    if isinstance(spec, os.PathLike | str) and str(spec).lower().endswith(
+        (".yaml", ".yml", ".json")
+    ):
+        raise OptionError("spec", f"got the file {str(spec)!r}. Read it with from_config.")
+    if not _is_config(spec):
+        if "sparsity" in overrides:
+            raise OptionError("sparsity", f"is given twice, once as {spec!r}. Remove one.")
+        spec = {"sparsity": spec}
+    elif not len(spec):
+        spec = {}
+    rules = _rules(spec, {}, overrides)
+    return rules if any(rule.algorithm != "dense" for rule in rules) else []
+
+
+def _is_config(spec: Any) -> bool:
+    """Tells a config from a bare level or schedule."""
+    if _options.is_mapping(spec):
+        return str(_options.table(spec).get("type")).lower() not in SCHEDULES
+    if isinstance(spec, Sparsifier):
+        return True
+    return isinstance(spec, list | tuple) and (not spec or any(map(_is_config, spec)))
+
+
+def _entries(config: Any) -> dict[str, Any]:
+    """A config's entries under their main names, with those under `params` among them."""
+    entries = _options.table(config)
+    with within("params"):
+        nested = _options.table(entries.pop("params", None) or {})
+    result: dict[str, Any] = {}
+    for key, value in [*entries.items(), *nested.items()]:
+        if key == "param_name_patterns":
+            raise OptionError(
+                key,
+                "is the spelling of old Cerebras releases. Write param_filter, with globs in "
+                "place of regular expressions. For several levels, give a list of configs, each "
+                "with its own param_filter.",
+            )
+        main = _SYNONYMS.get(key, key)
+        if main in result:
+            raise OptionError(key, f"gives {main} a second time, as {value!r}. Remove one.")
+        result[main] = value
+    _options.check_keys(result, RULE_KEYS)
+    return result
+
+
+def _rules(spec: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> list[Rule]:
+    if isinstance(spec, Sparsifier):
+        if overrides:
+            raise OptionError(
+                next(iter(overrides)), "cannot change a ready algorithm. Give it to that algorithm."
+            )
+        return list(spec.rules)
+    if isinstance(spec, list | tuple):
+        rules = []
+        for i, entry in enumerate(spec):
+            with within(f"[{i}]"):
+                rules += _rules(entry, defaults, overrides)
+        return rules
+    config = defaults | _entries(spec)
+    if "groups" in config:
+        with within("groups"):
+            if not (groups := config.pop("groups")):
+                raise OptionError("", f"got {groups!r}. List at least one config.")
+            return _rules(groups, config, overrides)
+    config |= overrides
+    algorithm = _options.choice("algorithm", config.pop("algorithm", "static"), ALGORITHMS)
+    if config.get("sparsity", 0) is None or not (config or spec or overrides):
+        return [Rule(parse_filter(config.get("param_filter")))]
+    for key in config.keys() - _OPTIONS[algorithm]:
+        takers = ", ".join(name for name, known in _OPTIONS.items() if key in known)
+        raise OptionError(
+            key, f"is no option of {algorithm}. Remove it, or set algorithm to one of: {takers}."
+        )
+    if algorithm == "dynamic":
+        config.setdefault("update_mask", None)
+    return list(ALGORITHMS[algorithm](**config).rules)
