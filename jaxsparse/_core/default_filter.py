@@ -160,7 +160,7 @@ def _is_token_table(name: str) -> bool:
 
 def _gates(products: Arrays) -> set[str]:
     """Routers that are called `gate`. Unlike the gate of a gated MLP, they stand beside experts."""
-    gates = {}
+    gates: dict[str, list[str]] = {}
     inside = collections.defaultdict(list)
     for name, weight in products.items():
         path = name.split(".")

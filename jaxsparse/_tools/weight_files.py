@@ -1,11 +1,9 @@
 """`save` and `load`: weights in one small safetensors file."""
 
-import json
 import os
 import pathlib
-import tempfile
+import re
 import warnings
-import zlib
 from typing import Any
 
 import jax
@@ -13,13 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._core.trees import PyTree, arrays, listing, name_of, named, put, unboxed
-from jaxsparse._numerics.mx import Codec
 from jaxsparse._stages.opt_state import states_in
 from jaxsparse._stages.states import CompressionState, codecs_of
+from jaxsparse._tools import file_index
+from jaxsparse._tools.atomic import write_atomically
+from jaxsparse._tools.file_index import Index, WrongFile
 from jaxsparse._tools.inference import densified
-from jaxsparse._tools.tensor_encoding import Parts, decode, encode
+from jaxsparse._tools.mx_blocks import coded, find_grid
+from jaxsparse._tools.paths import local_path
+from jaxsparse._tools.tensor_encoding import encode
 
-_VERSION = "1"
+_METHODS_OF_MODULES = ("apply", "iter_modules", "params_dict", "get_weights")
+_NAMES_THAT_HUGGING_FACE_READS = re.compile(
+    r"(diffusion_pytorch_)?model(\.\w+)?(-\d+-of-\d+)?\.safetensors", re.IGNORECASE
+)
 
 
 def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None) -> None:
@@ -27,11 +32,13 @@ def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None)
 
     Args:
       path: the file to write, by convention `*.safetensors`.
-      params: the weights. Zeros cost one bit each.
-      opt_state: tells which weights are compressed, so that they are stored as MX codes. The
-        state itself is not saved.
+      params: the weights. Zeros cost one bit each, and matrices that lie on an MX grid are
+        stored as its codes.
+      opt_state: gives the grids of `compress`, which are otherwise found from the values. It is
+        needed for vectors, and for unusual block sizes. The state itself is not saved.
 
     Example:
+      >>> import tempfile
       >>> folder = tempfile.TemporaryDirectory()
       >>> save(f"{folder.name}/model.safetensors", {"kernel": jnp.eye(64)})
       >>> os.path.getsize(f"{folder.name}/model.safetensors") < 64 * 64 * 4 / 10
@@ -39,8 +46,9 @@ def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None)
     """
     import safetensors.numpy
 
-    target, params = _file(path).resolve(), densified(params)
-    leaves, codecs = _savable(params), {}
+    target, params = _file(path), densified(params)
+    _refuse_model_folder(target)
+    leaves, codecs = _savable(params, "params"), {}
     for state in [] if opt_state is None else states_in(opt_state):
         if isinstance(state, CompressionState):
             codecs.update(codecs_of(state, arrays(params)))
@@ -49,34 +57,25 @@ def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None)
     tensors, index, off_grid = {}, {}, []
     for name, leaf in leaves.items():
         array = np.asarray(leaf)
-        parts, on_grid = encode(array, codecs.get(name))
-        if clash := [name + part for part in parts if part and name + part in leaves]:
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        on_grid = coded(array, codecs[name]) if name in codecs else find_grid(array)
+        if name in codecs and on_grid is None:
+            off_grid.append(name)
+        parts = encode(array, on_grid)
+        needed = [name + part for part in parts if part] + ["__metadata__"]
+        if clash := [other for other in needed if other in leaves]:
             raise ValueError(f"params: the format needs the name {clash[0]!r}. Rename that one.")
-        entry = {
-            "path": [_plain_key(key) for key in paths[name]],
-            "shape": array.shape,
-            "dtype": array.dtype.name,
-            "parts": sorted(parts),
-            "codec": codecs[name]._asdict() if ":codes" in parts else None,
-        }
-        index[name] = entry | {"crc32": _checksum(entry, parts)}
+        codec = on_grid.codec if on_grid else None
+        index[name] = file_index.entry_for(paths[name], array, parts, codec)
         tensors.update({name + part: values for part, values in parts.items()})
-        off_grid += [] if on_grid else [name]
     if off_grid:
         warnings.warn(
             f"Not on their MX grid, so stored exactly but uncompressed: {listing(off_grid)}. "
             "Call jaxsparse.apply_masks first for a smaller file.",
             stacklevel=2,
         )
-
-    metadata = {"format": "jaxsparse", "version": _VERSION, "tensors": json.dumps(index)}
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        with open(draft := os.path.join(folder, "draft"), "wb") as file:
-            file.write(safetensors.numpy.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+    data = safetensors.numpy.save(tensors, file_index.to_metadata(index))
+    write_atomically(target.resolve(), data)
 
 
 def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
@@ -91,6 +90,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
       The weights, as nested dicts unless `like` is given.
 
     Example:
+      >>> import tempfile
       >>> folder = tempfile.TemporaryDirectory()
       >>> save(f"{folder.name}/model.safetensors", {"dense": {"kernel": jnp.eye(2)}})
       >>> load(f"{folder.name}/model.safetensors")["dense"]["kernel"].tolist()
@@ -98,18 +98,15 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
     """
     import safetensors
 
-    path, wanted = _file(path), None if like is None else _savable(like)
+    path, wanted = _file(path), {} if like is None else _savable(like, "like")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            index = _index(file.metadata() or {}, set(file.keys()))
-            if wanted is not None:
+            index, found = file_index.read_index(file), {}
+            if like is not None:
                 _check_like(index, wanted)
-            found = {name: _read(file, name, entry) for name, entry in index.items()}
-            if wanted is None:
-                return _nested(
-                    {tuple(index[n]["path"]): _placed(a, None) for n, a in found.items()}
-                )
-    except _Refusal as error:
+            for name, entry in index.items():
+                found[name] = file_index.read_tensor(file, name, entry)
+    except WrongFile as error:
         raise ValueError(f"{os.fspath(path)!r} {error}") from None
     except (
         safetensors.SafetensorError,
@@ -122,80 +119,76 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> PyTree:
             f"{os.fspath(path)!r} is truncated, damaged or no safetensors file ({error!r}). "
             "Copy or save it again."
         ) from None
-    return put(like, {name: _placed(array, wanted[name]) for name, array in found.items()})
-
-
-class _Refusal(Exception):
-    """A sound file that is not the right one."""
+    placed = {name: _placed(found.pop(name), wanted.get(name)) for name in index}
+    if like is None:
+        return _nested({tuple(index[name]["path"]): leaf for name, leaf in placed.items()})
+    return put(like, placed)
 
 
 def _file(path: Any) -> pathlib.Path:
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"path: got a {type(path).__name__}. The file's path comes first.")
-    if os.path.isdir(path):
+    file = local_path("path", path)
+    if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise ValueError(f"path: {os.fspath(path)!r} is a folder. Give the path of one file.")
-    return pathlib.Path(path)
+    if file.exists() and not file.is_file():
+        raise ValueError(f"path: {os.fspath(path)!r} is a device or a pipe. Give a file's path.")
+    return file
 
 
-def _savable(tree: PyTree) -> dict[str, Any]:
+def _refuse_model_folder(target: pathlib.Path) -> None:
+    """`transformers` would find none of its tensors in our file, and start the model at random."""
+    config = target.with_name("config.json")
+    if not (_NAMES_THAT_HUGGING_FACE_READS.fullmatch(target.name) and config.is_file()):
+        return
+    if re.search(rb'"(model_type|architectures?|_class_name)"\s*:', config.read_bytes()):
+        raise ValueError(
+            f"path: {os.fspath(target)!r} stands beside a Hugging Face config.json, but "
+            "transformers cannot read this format, and would load a random model. Call "
+            "jaxsparse.to_huggingface, or save under another name."
+        )
+
+
+def _savable(tree: PyTree, key: str) -> dict[str, Any]:
     """The leaves, less the functions that an Equinox model has among them."""
-    leaves = {name: leaf for name, leaf in named(tree).items() if not callable(leaf)}
-    for name, leaf in leaves.items():
+    fix = "Pass its weights: Linen's variables, or nnx.state(model, (nnx.Param, nnx.BatchStat))."
+    leaves = {}
+    for name, leaf in named(tree).items():
+        if callable(leaf) and _is_model(leaf):
+            raise ValueError(f"{key}: {name or 'this'} is a {type(leaf).__name__}. {fix}")
+        if callable(leaf):
+            continue
         dtype = leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype
         if not (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_):
             raise ValueError(
                 f"{name!r} is {dtype}, not a number. Leave it out; in NNX, pass "
                 "nnx.state(model, (nnx.Param, nnx.BatchStat))."
             )
+        leaves[name] = leaf
+    if not leaves:
+        raise ValueError(f"{key}: got a {type(tree).__name__} with no arrays in it. {fix}")
     return leaves
 
 
-def _plain_key(key: Any) -> str | int:
-    value = getattr(key, "key", getattr(key, "idx", None))
-    return value if isinstance(value, int) else jax.tree_util.keystr((key,), simple=True)
+def _is_model(leaf: Any) -> bool:
+    """Tells a model that is no pytree, whose weights would be lost, from a plain function."""
+    held = jax.tree.leaves([getattr(leaf, key, None) for key in ("__dict__", "args", "keywords")])
+    has_arrays = any(isinstance(value, jax.Array | np.ndarray) for value in held)
+    return has_arrays or any(hasattr(leaf, method) for method in _METHODS_OF_MODULES)
 
 
-def _checksum(entry: dict[str, Any], parts: Parts) -> int:
-    crc = zlib.crc32(json.dumps(entry, sort_keys=True).encode())
-    for part in sorted(parts):
-        crc = zlib.crc32(parts[part].reshape(-1).view(np.uint8).data, crc)
-    return crc
-
-
-def _index(metadata: dict[str, str], keys: set[str]) -> dict[str, Any]:
-    if metadata.get("format") != "jaxsparse":
-        raise _Refusal("was not written by jaxsparse.save. Read it with safetensors itself.")
-    if metadata["version"] != _VERSION:
-        raise _Refusal(
-            f"has format version {metadata['version']!r}, but this release reads version "
-            f"{_VERSION}. Upgrade jaxsparse."
-        )
-    index = json.loads(metadata["tensors"])
-    if odd := keys ^ {name + part for name, entry in index.items() for part in entry["parts"]}:
-        raise ValueError(f"its index and its tensors differ on {listing(sorted(odd))}")
-    return index
-
-
-def _check_like(index: dict[str, Any], wanted: dict[str, Any]) -> None:
+def _check_like(index: Index, wanted: dict[str, Any]) -> None:
     fix = "Pass the model that was saved as like, or leave like out."
     if odd := index.keys() ^ wanted.keys():
-        raise _Refusal(f"and like do not both have {listing(sorted(odd))}. {fix}")
+        raise WrongFile(f"and like do not both have {listing(sorted(odd))}. {fix}")
     for name, leaf in wanted.items():
         leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
         stored = index[name]["dtype"], tuple(index[name]["shape"])
         if stored != (leaf.dtype.name, leaf.shape):
-            raise _Refusal(
+            raise WrongFile(
                 f"has {name!r} as {stored[0]} {stored[1]}, but like has {leaf.dtype} "
                 f"{leaf.shape}. {fix}"
             )
-
-
-def _read(file: Any, name: str, entry: dict[str, Any]) -> np.ndarray:
-    parts = {part: file.get_tensor(name + part) for part in entry["parts"]}
-    if entry["crc32"] != _checksum({k: v for k, v in entry.items() if k != "crc32"}, parts):
-        raise ValueError(f"the checksum of {name!r} is wrong")
-    codec = Codec(**entry["codec"]) if entry["codec"] else None
-    return decode(parts, tuple(entry["shape"]), jnp.dtype(entry["dtype"]), codec)
 
 
 def _placed(array: np.ndarray, like: Any) -> Any:
