@@ -1,9 +1,7 @@
 """`from_config`: mappings, YAML and JSON files, and Cerebras Model Zoo files."""
 
 import difflib
-import json
 import os
-import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,12 +15,13 @@ from jaxsparse._stages.compression import compress
 from jaxsparse._stages.opt_state import states_in
 from jaxsparse._stages.selective_grad import selective_grad
 from jaxsparse._stages.sparsity import Sparsifier
+from jaxsparse._tools.config_files import check_size, read_config
+from jaxsparse._tools.paths import local_path
 from jaxsparse._tools.sparsify import RULE_KEYS, sparsify
 
 _SECTIONS = ("sparsity", "selective_grads", "compressions")
 _OLDER = {"selective_grad": "selective_grads", "compression": "compressions"}
 _CALLBACKS = {"selectivegrad": "selective_grads", "weightcompression": "compressions"}
-_LARGEST_FILE = 1 << 20
 
 
 def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
@@ -44,7 +43,9 @@ def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
     """
     source = os.fspath(config) if isinstance(config, str | os.PathLike) else ""
     with within(source, ": "):
-        sections = list(_sections(_read(pathlib.Path(source)) if source else config))
+        config = read_config(local_path("config", source)) if source else config
+        check_size(config)
+        sections = list(_sections(config))
         if not sections and (source or len(config)):
             raise OptionError("", f"found none of the sections {', '.join(_SECTIONS)}. Add one.")
         stages = list(_stages(sections)) or [("sparsity", sparsify(None))]
@@ -64,30 +65,6 @@ def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
     if isinstance(only, Sparsifier):
         only.rules = stages[0][1].rules
     return only
-
-
-def _read(path: pathlib.Path) -> Any:
-    from ruamel import yaml  # YAML 1.2, in which 1e-3 is a number and 2:4 is text
-
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise OptionError("", "is larger than 1 MiB, the limit for a config. Check the path.")
-    try:
-        if path.suffix.lower() == ".json":
-            return json.loads(data, object_pairs_hook=_without_repeats)
-        return yaml.YAML(typ="safe", pure=True).load(data) or {}
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise OptionError(
-            "", f"is not valid YAML or JSON (a glob that starts with * needs quotes): {error}"
-        ) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"found duplicate key {max(keys, key=keys.count)!r}")
-    return dict(pairs)
 
 
 def _child(parent: dict[str, Any], key: str) -> dict[str, Any]:

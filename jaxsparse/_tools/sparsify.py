@@ -13,6 +13,8 @@ from jaxsparse._core.schedules import SCHEDULES
 from jaxsparse._masks.rule import Rule
 from jaxsparse._stages.algorithms import ALGORITHMS
 from jaxsparse._stages.sparsity import Sparsifier, sparsifier
+from jaxsparse._tools.config_files import check_size
+from jaxsparse._tools.old_cerebras import modernised
 
 _SYNONYMS = {"schedule": "sparsity", "type": "algorithm"}
 _OPTIONS = {name: list(inspect.signature(make).parameters) for name, make in ALGORITHMS.items()}
@@ -24,7 +26,8 @@ def sparsify(spec: Any = (), **options: Any) -> Sparsifier:
 
     Args:
       spec: a level or a schedule; a config dict; a list of config dicts, where the first match
-        wins; or a ready algorithm. None, or an empty config, keeps the model dense.
+        wins; or a ready algorithm. None or an empty config, with no options, keeps the model
+        dense.
       **options: config entries: `algorithm` (`"static"` by default, `"gmp"`, `"set"`, `"rigl"`
         or `"ste"`) and that function's options. They override those in `spec`.
 
@@ -44,6 +47,7 @@ def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
     """The rules of `sparsify(spec, **options)`."""
     if isinstance(spec, tuple) and not spec and not options:
         raise OptionError("spec", "is missing. Give a level such as 0.9, or None for dense.")
+    check_size([spec, options])
     overrides = _entries(options)
     if isinstance(spec, optax.GradientTransformation) and not isinstance(spec, Sparsifier):
         raise OptionError("spec", "is an optimizer. Write optax.chain(sparsify(0.9), optimizer).")
@@ -57,6 +61,8 @@ def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
         spec = {"sparsity": spec}
     elif not len(spec):
         spec = {}
+    if _options.is_mapping(spec) and "groups" not in (entries := _entries(spec)):
+        spec, overrides = entries | overrides, {}  # a lone rule, to which the options belong
     rules = _rules(spec, {}, overrides)
     return rules if any(rule.algorithm != "dense" for rule in rules) else []
 
@@ -75,21 +81,21 @@ def _entries(config: Any) -> dict[str, Any]:
     entries = _options.table(config)
     with within("params"):
         nested = _options.table(entries.pop("params", None) or {})
+    if twice := entries.keys() & nested.keys():
+        raise OptionError(min(twice), "is given a second time, under params. Remove one.")
     result: dict[str, Any] = {}
-    for key, value in [*entries.items(), *nested.items()]:
-        if key == "param_name_patterns":
-            raise OptionError(
-                key,
-                "is the spelling of old Cerebras releases. Write param_filter, with globs in "
-                "place of regular expressions. For several levels, give a list of configs, each "
-                "with its own param_filter.",
-            )
+    for key, value in modernised(entries | nested).items():
         main = _SYNONYMS.get(key, key)
         if main in result:
             raise OptionError(key, f"gives {main} a second time, as {value!r}. Remove one.")
         result[main] = value
     _options.check_keys(result, RULE_KEYS)
     return result
+
+
+def _is_dense(entries: dict[str, Any]) -> bool:
+    """Beside an algorithm or its options, None is a level that was forgotten or is implied."""
+    return entries.get("sparsity", 0) is None and entries.keys() <= {"sparsity", "param_filter"}
 
 
 def _rules(spec: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> list[Rule]:
@@ -105,16 +111,24 @@ def _rules(spec: Any, defaults: dict[str, Any], overrides: dict[str, Any]) -> li
             with within(f"[{i}]"):
                 rules += _rules(entry, defaults, overrides)
         return rules
-    config = defaults | _entries(spec)
+    own = _entries(spec)
+    config = defaults | own
     if "groups" in config:
         with within("groups"):
             if not (groups := config.pop("groups")):
                 raise OptionError("", f"got {groups!r}. List at least one config.")
             return _rules(groups, config, overrides)
     config |= overrides
-    algorithm = _options.choice("algorithm", config.pop("algorithm", "static"), ALGORITHMS)
-    if config.get("sparsity", 0) is None or not (config or spec or overrides):
+    if not config or (_is_dense(own) and config["sparsity"] is None):
         return [Rule(parse_filter(config.get("param_filter")))]
+    if config.get("sparsity", 0) is None and not config.keys() & {"pattern", "init_method"}:
+        others = ", ".join(sorted(config.keys() - {"sparsity", "param_filter"}))
+        raise OptionError(
+            "sparsity",
+            f"is blank or None, but the rule has {others}. Give a level such as 0.9. For a dense "
+            "rule, give no other option than param_filter.",
+        )
+    algorithm = _options.choice("algorithm", config.pop("algorithm", "static"), ALGORITHMS)
     for key in config.keys() - _OPTIONS[algorithm]:
         takers = ", ".join(name for name, known in _OPTIONS.items() if key in known)
         raise OptionError(
