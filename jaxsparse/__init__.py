@@ -1,13 +1,13 @@
 """Sparse training for JAX, as pure Optax transformations."""
 
-from jaxsparse._core.filters import default_filter
-from jaxsparse._masks.rule import Layer
+from jaxsparse._core.default_filter import default_filter
+from jaxsparse._masks.algorithm import Layer
 from jaxsparse._numerics.topk import topk_mask
 from jaxsparse._stages.algorithms import dynamic, gmp, rigl, set, static, ste
 from jaxsparse._stages.compact import compact
 from jaxsparse._stages.compression import compress
+from jaxsparse._stages.group import group
 from jaxsparse._stages.selective_grad import selective_grad
-from jaxsparse._stages.sparsity import group
 from jaxsparse._step.api import apply_masks, apply_updates, enforce
 from jaxsparse._tools.config import from_config
 from jaxsparse._tools.inference import run_sparse, to_sparse
@@ -15,8 +15,10 @@ from jaxsparse._tools.metrics import masks, metrics
 from jaxsparse._tools.plot import plot_masks
 from jaxsparse._tools.prune import prune
 from jaxsparse._tools.report import report
+from jaxsparse._tools.rescale import rescale
 from jaxsparse._tools.sparsify import sparsify
 from jaxsparse._tools.weight_files import load, save
+from jaxsparse._tracing.layouts import layouts
 
 __all__ = [
     "Layer",
@@ -30,12 +32,14 @@ __all__ = [
     "from_config",
     "gmp",
     "group",
+    "layouts",
     "load",
     "masks",
     "metrics",
     "plot_masks",
     "prune",
     "report",
+    "rescale",
     "rigl",
     "run_sparse",
     "save",

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pathlib
 
 import jax
 import pytest
@@ -11,8 +12,10 @@ QUICK_CODE = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensiv
 if jax.__version_info__ < (0, 8):  # later versions have only the slower emitters
     QUICK_CODE.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
+os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parents[1])  # for subprocesses
 
 jax.config.update("jax_num_cpu_devices", 8)
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 _finished = itertools.count(1)

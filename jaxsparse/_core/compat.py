@@ -29,3 +29,10 @@ def bind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     with eqn.ctx.manager:
         outputs = eqn.primitive.bind(*functions, *inputs, **options)
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def callbacks_block_the_cache() -> bool:
+    """Whether a host callback would keep a program out of a persistent cache that is in use."""
+    config: Any = jax.config
+    in_use = config.jax_compilation_cache_dir and config.jax_enable_compilation_cache
+    return bool(in_use) and jax.__version_info__ < (0, 12)

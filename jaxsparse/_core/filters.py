@@ -3,12 +3,13 @@
 import difflib
 import fnmatch
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
+from jaxsparse._core.default_filter import default_filter
+from jaxsparse._core.layout_options import LayoutOptions
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import Arrays, listing, normalise
 
@@ -16,42 +17,7 @@ Predicate = Callable[[str, Any], bool]
 FilterSpec = str | Sequence[str] | Predicate | None
 Filter = tuple[str, ...] | Predicate
 
-_NOT_A_WEIGHT_MATRIX = re.compile(
-    r"""
-    embed | norm | lm_head | pe_helper
-    | (^|[._]) (wte | wpe | emb | ln\d* | bias(es)?) ([._]|$)
-    | (^|[._]) (scales? | offset | gain | gamma | beta | cls | cls_?token) (_?\d+)? $
-    | (^|\.) cls_[^.]*token[^.]* $
-    | \. (?-i: b\d* | b_[^.]* ) $
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-
-
-def default_filter(name: str, array: Any) -> bool:
-    """Whether a parameter is a weight matrix, the filter that applies when none is given.
-
-    It takes floating-point arrays of two or more dimensions, less embeddings, norms, biases,
-    scales, class tokens, `lm_head` and `pe_helper`.
-
-    Args:
-      name: the parameter's dotted name.
-      array: the parameter.
-
-    Returns:
-      True for a weight matrix.
-
-    Example:
-      >>> default_filter("mlp.kernel", jnp.ones((4, 4)))
-      True
-      >>> default_filter("attn.query.bias", jnp.ones((4, 4)))
-      False
-    """
-    return array.ndim >= 2 and _floating(array) and not _NOT_A_WEIGHT_MATRIX.search(normalise(name))
-
-
-def _floating(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+_NO_LAYOUT = LayoutOptions()
 
 
 def parse_filter(spec: FilterSpec) -> Filter:
@@ -70,12 +36,10 @@ def parse_filter(spec: FilterSpec) -> Filter:
     return tuple(normalise(glob) for glob in globs)
 
 
-def matches(chosen: Filter, weights: Arrays) -> list[str]:
+def matches(chosen: Filter, weights: Arrays, layout: LayoutOptions = _NO_LAYOUT) -> list[str]:
     """The sorted names of the `weights` that a filter matches."""
-    if chosen is default_filter:  # at the top level, only a `w` beside it shows that `b` is a bias
-        weights = {
-            n: w for n, w in weights.items() if not (n[:1] == "b" and f"w{n[1:]}" in weights)
-        }
+    if chosen is default_filter:
+        return layout.default_names(weights)
     if callable(chosen):
         return sorted(name for name, array in weights.items() if chosen(name, array))
     pattern = re.compile("|".join(map(fnmatch.translate, chosen)))
@@ -84,40 +48,31 @@ def matches(chosen: Filter, weights: Arrays) -> list[str]:
 
 def share_out(matched: Sequence[list[str]]) -> list[list[str]]:
     """Each name goes to the first list that has it."""
-    owner = {name: i for i, names in reversed(list(enumerate(matched))) for name in names}
-    return [[name for name in names if owner[name] == i] for i, names in enumerate(matched)]
-
-
-def select(
-    filters: Sequence[Filter], weights: Arrays, dense: Sequence[bool] = (False,)
-) -> list[list[str]]:
-    """The names that each filter takes. Refuses, or warns of, what is likely a mistake."""
-    matched = [matches(chosen, weights) for chosen in filters]
-    taken = share_out(matched)
-    if not weights:  # `tree_map_params`, or an empty `partition` group
-        return taken
-    matrices = set(matches(default_filter, weights))
-    for chosen, found, own, keeps_dense in zip(filters, matched, taken, dense):
-        if not found:
-            raise OptionError("param_filter", _selects_nothing(chosen, weights))
-        # A dense `head.*` that is left with the bias alone has lost what it was written for.
-        lost = keeps_dense and chosen != ("*",) and matrices & {*found} and not matrices & {*own}
-        if not own or lost:
-            warnings.warn(
-                f"param_filter: {_describe(chosen)} has no effect: earlier rules shadow the "
-                "weights it matches. The first match wins, so move it up or remove it.",
-                stacklevel=2,
-            )
-        for glob in () if callable(chosen) else chosen:
-            if not matches((glob,), weights):
-                warnings.warn(f"param_filter: {_selects_nothing((glob,), weights)}", stacklevel=2)
+    seen: set[str] = set()
+    taken = []
+    for names in matched:
+        taken.append([name for name in names if name not in seen])
+        seen.update(names)
     return taken
+
+
+def select(chosen: Filter, weights: Arrays, layout: LayoutOptions = _NO_LAYOUT) -> list[str]:
+    """The names that a filter matches. Refuses a filter, or one of its globs, that finds none."""
+    names = matches(chosen, weights, layout)
+    if not weights:  # `tree_map_params`, or an empty `partition` group
+        return names
+    if not names:
+        raise OptionError("param_filter", _selects_nothing(chosen, weights))
+    for glob in () if callable(chosen) else chosen:
+        if not matches((glob,), dict.fromkeys(names)):  # type: ignore[arg-type]
+            raise OptionError("param_filter", _selects_nothing((glob,), weights))
+    return names
 
 
 def require_floating(names: Sequence[str], weights: Arrays) -> None:
     """Refuses parameters that cannot be trained or ranked."""
     for name in names:
-        if not _floating(weights[name]):
+        if not jnp.issubdtype(weights[name].dtype, jnp.floating):
             raise OptionError(
                 "param_filter",
                 f"matches {name!r}, which is {weights[name].dtype}, not floating point. "
@@ -125,9 +80,10 @@ def require_floating(names: Sequence[str], weights: Arrays) -> None:
             )
 
 
-def _describe(chosen: Filter) -> str:
+def describe(chosen: Filter) -> str:
+    """A filter, for a message."""
     if chosen is default_filter:
-        return "the default filter (weight matrices, less embeddings, norms and lm_head)"
+        return "the default filter (weight matrices, less embeddings, norms and vocabulary heads)"
     return getattr(chosen, "__name__", "the function") if callable(chosen) else listing(chosen)
 
 
@@ -136,6 +92,6 @@ def _selects_nothing(chosen: Filter, weights: Arrays) -> str:
     if not callable(chosen):
         near = difflib.get_close_matches(chosen[0].replace("*", ""), near, n=5, cutoff=0)
     return (
-        f"{_describe(chosen)} selects no parameter. A glob must match a whole name; "
+        f"{describe(chosen)} selects no parameter. A glob must match a whole name; "
         f"the nearest names are {listing(near)}."
     )

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._core.sharding import mesh_of, opaquely
+from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import PyTree
+from jaxsparse._core.xla import unfused
 
 Static = TypeVar("Static", bound=Hashable)
 
@@ -53,7 +54,7 @@ def _loop(
     stacked = jax.lax.map(lambda i: function(static, _pick(jobs, i)), jnp.arange(len(jobs)))
     # With its index hidden from the compiler, one kernel serves every row.
     rows = list(np.arange(len(jobs), dtype=np.uint32))
-    return [_row(stacked, i) for i in opaquely(lambda _: rows, rows[::-1])]
+    return [_row(stacked, i) for i in unfused(lambda _: rows, rows[::-1])]
 
 
 def _pick(jobs: list[PyTree], i: jax.Array) -> PyTree:

@@ -1,13 +1,17 @@
 """Ways to score the weights of a layer. The highest scores are kept."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._core import options as _options
+from jaxsparse._core import options
 from jaxsparse._core.options import OptionError
-from jaxsparse._masks.rule import Chooser, Layer
+from jaxsparse._core.trees import PyTree, arrays
+from jaxsparse._masks.algorithm import Algorithm, Chooser, Layer
+
+ScoreSpec = str | Chooser | PyTree
 
 
 def magnitude(layer: Layer) -> jax.Array:
@@ -17,15 +21,12 @@ def magnitude(layer: Layer) -> jax.Array:
 
 def gradient(layer: Layer) -> jax.Array:
     """|g|."""
-    if layer.grads is None:
-        raise OptionError("score", "needs gradients, and there are none. Give prune grads=.")
-    return jnp.abs(layer.grads)
+    return jnp.abs(_grads(layer))
 
 
 def saliency(layer: Layer) -> jax.Array:
-    """|w * g|, in float32 at least, since small products underflow in float16."""
-    wide = jnp.promote_types(layer.weights.dtype, jnp.float32)
-    return magnitude(layer).astype(wide) * gradient(layer).astype(wide)
+    """|w * g|."""
+    return jnp.abs(_weight_times_gradient(layer))
 
 
 def random(layer: Layer) -> jax.Array:
@@ -33,9 +34,63 @@ def random(layer: Layer) -> jax.Array:
     return layer.noise * jnp.where(layer.weights != 0, jnp.float32(1), jnp.float32(2**-20))
 
 
-_SCORES = {"magnitude": magnitude, "random": random, "saliency": saliency}
+def tracked(layer: Layer) -> jax.Array:
+    """The layer's own state."""
+    return layer.state
 
 
-def parse_score(spec: Any) -> Chooser:
-    """The function that the option `score` names."""
-    return spec if callable(spec) else _SCORES[_options.choice("score", spec, _SCORES)]
+def add_movement(layer: Layer) -> jax.Array:
+    """The running sum of -w * g, which grows while a weight moves away from zero."""
+    return layer.state - _weight_times_gradient(layer)
+
+
+def smallest_out_random_in(layer: Layer) -> tuple[jax.Array, jax.Array]:
+    """SET: drop the smallest weights, and grow at random."""
+    return magnitude(layer), layer.noise
+
+
+def smallest_out_steepest_in(layer: Layer) -> tuple[jax.Array, jax.Array]:
+    """RigL: drop the smallest weights, and grow where the gradient is largest."""
+    return magnitude(layer), gradient(layer)
+
+
+def _grads(layer: Layer) -> jax.Array:
+    if layer.grads is None:
+        raise OptionError("score", "needs gradients, and there are none. Give prune grads=.")
+    return layer.grads
+
+
+def _weight_times_gradient(layer: Layer) -> jax.Array:
+    wide = jnp.promote_types(layer.weights.dtype, jnp.float32)  # it would underflow in float16
+    return layer.weights.astype(wide) * _grads(layer).astype(wide)
+
+
+# name: (the score, and what it needs tracked)
+_SCORES: dict[str, tuple[Chooser, Chooser | None]] = {
+    "magnitude": (magnitude, None),
+    "random": (random, None),
+    "saliency": (saliency, None),
+    "movement": (tracked, add_movement),
+}
+
+
+def with_score(algorithm: Algorithm, spec: ScoreSpec) -> Algorithm:
+    """`algorithm`, ranking by the option `score`: a name, a function, or arrays."""
+    changes: dict[str, Any]
+    if isinstance(spec, str):
+        update_mask, track = _SCORES[options.choice("score", spec, _SCORES)]
+        changes = {"update_mask": update_mask} | ({"track": track} if track else {})
+    elif given := arrays(spec):
+        scores = {name: jnp.asarray(values) for name, values in given.items()}
+        changes = {"update_mask": tracked, "first_mask": tracked, "scores": scores}
+    elif callable(spec):
+        changes = {"update_mask": spec}
+    else:
+        raise OptionError(
+            "score",
+            f"got a {type(spec).__name__} with no arrays in it. Give one of {', '.join(_SCORES)}, "
+            "a function of a Layer, or scores in the parameters' shapes, as a tree or by name.",
+        )
+    if algorithm.track and changes["update_mask"] is tracked:
+        raise OptionError("track", "and this score would both set layer.state. Give a function.")
+    return dataclasses.replace(algorithm, **changes)

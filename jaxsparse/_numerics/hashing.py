@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -67,3 +68,11 @@ def noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     first, second = jax.random.key_data(key)
     bits = mix(mix(positions(shape) ^ second) + first)
     return jax.lax.bitcast_convert_type((bits >> 9) | 0x3F800000, jnp.float32)
+
+
+def checksum(arrays: Iterable[jax.Array]) -> jax.Array:
+    """32 bits that depend on every entry of some unsigned arrays, and on its position."""
+    total = jnp.uint32(0)
+    for words in arrays:
+        total += mix(words.astype(jnp.uint32) ^ mix(positions(words.shape))).sum(dtype=jnp.uint32)
+    return total

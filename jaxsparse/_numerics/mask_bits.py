@@ -12,35 +12,35 @@ BEFORE, NOW = 1, 2
 
 
 def encode(before: jax.Array, now: jax.Array) -> jax.Array:
-    """Two boolean masks as codes."""
+    """Two boolean masks in one array."""
     return before.astype(jnp.uint8) * BEFORE + now.astype(jnp.uint8) * NOW
 
 
-def kept(codes: jax.Array) -> jax.Array:
+def kept(bits: jax.Array) -> jax.Array:
     """The current mask."""
-    return codes >= NOW
+    return bits >= NOW
 
 
-def changed(codes: jax.Array) -> jax.Array:
+def changed(bits: jax.Array) -> jax.Array:
     """Where the last update dropped or grew a weight."""
-    return (codes == BEFORE) | (codes == NOW)
+    return (bits == BEFORE) | (bits == NOW)
 
 
-def newborn(codes: jax.Array, updated: jax.Array) -> jax.Array:
+def newborn(bits: jax.Array, updated: jax.Array) -> jax.Array:
     """Where a weight was grown on this very step."""
-    return (codes == NOW) & updated
+    return (bits == NOW) & updated
 
 
 @functools.partial(jax.jit, inline=True)  # traced once for each shape
-def kept_on_entry(codes: jax.Array, updated: jax.Array) -> jax.Array:
+def kept_on_entry(bits: jax.Array, updated: jax.Array) -> jax.Array:
     """The mask with which this step began."""
-    return codes & jnp.where(updated, jnp.uint8(BEFORE), jnp.uint8(NOW)) != 0
+    return bits & jnp.where(updated, jnp.uint8(BEFORE), jnp.uint8(NOW)) != 0
 
 
 @functools.partial(jax.jit, inline=True)
-def kept_throughout(codes: jax.Array, updated: jax.Array) -> jax.Array:
+def kept_throughout(bits: jax.Array, updated: jax.Array) -> jax.Array:
     """Where a weight may be non-zero after this step: kept, and not just grown."""
-    return codes >= jnp.uint8(NOW) + updated
+    return bits >= jnp.uint8(NOW) + updated
 
 
 def tally(flags: jax.Array) -> jax.Array:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._core.layouts import Layout, Shape
+from jaxsparse._core.layouts import Axes, Layout, Shape, transposed, untransposed
 from jaxsparse._core.options import OptionError
-from jaxsparse._numerics.topk import Axes
 
 
 class Pattern(NamedTuple):
@@ -24,14 +23,19 @@ class Pattern(NamedTuple):
         """The sparsity that N:M implies."""
         return None if self.n_of_m is None else 1 - self.n_of_m[0] / self.n_of_m[1]
 
+    @property
+    def ranks_within_outputs(self) -> bool:
+        """Whether the weights of a layer are ranked in many small groups."""
+        return self.n_of_m is not None or self == FAN_IN
 
-UNSTRUCTURED = Pattern()
+
+UNSTRUCTURED, FAN_IN, CHANNEL = Pattern(), Pattern("fan_in"), Pattern("channel")
 
 
 def parse_pattern(spec: Any) -> Pattern:
     """The pattern that the option `pattern` describes."""
     text = str(spec).lower().replace(" ", "")
-    if text in ("unstructured", "channel"):
+    if text in ("unstructured", "fan_in", "channel"):
         return Pattern(text)
     if match := re.fullmatch(r"([1-9]\d*)([:x])([1-9]\d*)", text):
         first, second = int(match[1]), int(match[3])
@@ -41,13 +45,13 @@ def parse_pattern(spec: Any) -> Pattern:
             return Pattern(text, n_of_m=(first, second))
     raise OptionError(
         "pattern",
-        f"got {spec!r}. Write 'unstructured', 'channel', 'N:M' with N <= M (such as '2:4', in "
-        "quotes), or 'RxC' for blocks (such as '4x4').",
+        f"got {spec!r}. Write 'unstructured', 'fan_in', 'channel', 'N:M' with N <= M (such as "
+        "'2:4', in quotes), or 'RxC' for blocks (such as '4x4').",
     )
 
 
 class Grid(NamedTuple):
-    """A weight, reshaped so that each axis has one role.
+    """A weight, transposed to `order` and reshaped so that each axis has one role.
 
     A unit spans the `pooled` axes. A ranked group spans the `ranked` axes of the units.
     """
@@ -57,6 +61,7 @@ class Grid(NamedTuple):
     pooled: Axes
     ranked: Axes
     stacked: int
+    order: Axes = ()
 
     @property
     def unit_size(self) -> int:
@@ -81,9 +86,19 @@ class Grid(NamedTuple):
         """Units in the weight."""
         return self.size * math.prod(self.groups)
 
+    @property
+    def layer_axes(self) -> Axes:
+        """The axes that one layer of a stack spans."""
+        return tuple(range(self.stacked, len(self.split)))
+
+    @property
+    def layer_units(self) -> int:
+        """Units in one layer of a stack."""
+        return self.units // max(math.prod(self.split[: self.stacked]), 1)
+
     def pool(self, values: jax.Array) -> jax.Array:
         """For each unit, its mean score, or whether any of its entries is True."""
-        values = values.reshape(self.split)
+        values = transposed(values, self.order).reshape(self.split)
         if not self.pooled:
             return values
         if values.dtype == bool:
@@ -92,16 +107,18 @@ class Grid(NamedTuple):
 
     def spread(self, units: jax.Array) -> jax.Array:
         """Each unit's value at each of its entries."""
-        return jnp.broadcast_to(units, self.split).reshape(self.shape)
+        return untransposed(jnp.broadcast_to(units, self.split), self.shape, self.order)
 
 
 def grid_of(
     name: str, shape: Shape, layout: Layout, pattern: Pattern, balance: tuple[int, int]
 ) -> Grid:
     """The grid of one weight. `balance` is the number of (input, output) groups."""
-    view, stacked = layout.view, layout.stacked
+    view, stacked, order = layout.view, layout.stacked, layout.order
     if pattern == UNSTRUCTURED and balance == (1, 1):  # no reshape, so any sharding is kept
-        return Grid(shape, shape, (), tuple(range(stacked, len(shape))), stacked)
+        order = order if stacked else ()
+        split = tuple(shape[axis] for axis in order) or shape
+        return Grid(shape, split, (), tuple(range(stacked, len(shape))), stacked, order)
 
     # Each axis is split into (groups, units in a group, entries in a unit).
     factors = [[n, 1, 1] if axis < stacked else [1, n, 1] for axis, n in enumerate(view)]
@@ -113,7 +130,7 @@ def grid_of(
                 key,
                 f"{value!r} does not divide the {side} axis of {name!r}, of shape {shape}: "
                 f"{factors[axis][1]} is no multiple of {parts}. Choose a size that does, name "
-                "the input axis with axis=, or leave this parameter out with param_filter.",
+                "the axes with layout=, or leave this parameter out with param_filter.",
             )
         factors[axis][1] //= parts
         factors[axis][role] *= parts
@@ -121,10 +138,12 @@ def grid_of(
     move(layout.inputs, 2, pattern.block[0], "pattern", pattern.text)
     move(layout.outputs, 2, pattern.block[1], "pattern", pattern.text)
     for axis in range(stacked, len(view)):
-        if pattern.text == "channel" and axis != layout.outputs:
+        if pattern == CHANNEL and axis != layout.outputs:
             move(axis, 2, view[axis], "pattern", pattern.text)
         elif pattern.n_of_m and axis != layout.inputs:
             move(axis, 0, view[axis], "pattern", pattern.text)
+    if pattern == FAN_IN and layout.outputs != layout.inputs:
+        move(layout.outputs, 0, view[layout.outputs], "pattern", pattern.text)
     if pattern.n_of_m:
         move(layout.inputs, 2, pattern.n_of_m[1], "pattern", pattern.text)
         factors[layout.inputs] = [factors[layout.inputs][1], pattern.n_of_m[1], 1]
@@ -138,4 +157,4 @@ def grid_of(
                 split.append(n)
                 roles.append(role)
     pooled, ranked = (tuple(i for i, r in enumerate(roles) if r == role) for role in (2, 1))
-    return Grid(shape, tuple(split), pooled, ranked, stacked)
+    return Grid(shape, tuple(split), pooled, ranked, stacked, order)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsparse._core.sharding import on_one_device, with_automatic_axes
+from jaxsparse._core.layouts import Axes
+from jaxsparse._core.sharding import with_automatic_axes
+from jaxsparse._core.xla import on_one_device
 from jaxsparse._numerics.counts import count_type, counting_to
 from jaxsparse._numerics.hashing import mix, positions
-
-Axes = tuple[int, ...]
 
 _MOST_COMPARED_IN_PAIRS = 16
 _MOST_GUESSES = 24  # then plain bisection, which bounds the worst case

@@ -1,42 +1,17 @@
-"""The sparsity algorithms. Each is a few lines on top of `dynamic`'s machinery."""
-
-from typing import Any
+"""The sparsity algorithms. Their signatures spell every option out, for `help` and for Optax."""
 
 import jax
 
-from jaxsparse._core import options as _options
+from jaxsparse._core import options
 from jaxsparse._core.filters import FilterSpec
+from jaxsparse._core.layout_options import LayoutSpec
 from jaxsparse._core.options import OptionError
-from jaxsparse._core.schedules import (
-    Scalar,
-    ScheduleSpec,
-    UpdateSpec,
-    parse_schedule,
-    parse_updates,
-)
-from jaxsparse._masks import scores as _scores
-from jaxsparse._masks.rule import NEVER, Chooser, Layer, make_rule
+from jaxsparse._core.schedules import Scalar, ScheduleSpec, UpdateSpec, parse_schedule
+from jaxsparse._masks import scores
+from jaxsparse._masks.algorithm import Algorithm, Chooser
+from jaxsparse._masks.rule import InitMethod, Shared, make_rule
+from jaxsparse._masks.scores import ScoreSpec, with_score
 from jaxsparse._stages.sparsity import Sparsifier, sparsifier
-
-InitMethod = str | Chooser | dict[str, Any] | None
-
-
-def _algorithm(name: str, arguments: dict[str, Any], **behaviour: Any) -> Sparsifier:
-    """One rule, from a public function's `locals()`.
-
-    The signatures spell every option out, for `help` and for `optax.inject_hyperparams`.
-    """
-    options = {k: v for k, v in arguments.items() if k != "update"} | behaviour
-    if "score" in options:
-        score = _scores.parse_score(options.pop("score"))
-        options |= {"update_mask": score, "ranks_gradients": score is _scores.saliency}
-    if "drop_fraction" in options:
-        options["drop_fraction"] = parse_schedule("drop_fraction", options["drop_fraction"])
-    updates = parse_updates(arguments["update"]) if "update" in arguments else NEVER
-    rule = make_rule(name, updates=updates, **options)
-    if name in ("set", "rigl") and arguments["update"] is None:
-        raise OptionError("update", f"is None, but {name} needs it. Try update={{'freq': 100}}.")
-    return sparsifier([rule])
 
 
 def static(
@@ -47,23 +22,15 @@ def static(
     seed: int | jax.Array = 0,
     pattern: str = "unstructured",
     distribution: str = "uniform",
+    layout: LayoutSpec = None,
     axis: int | None = None,
     stacked_axes: int | None = None,
 ) -> Sparsifier:
-    """One fixed mask. The options from `param_filter` on are those of every algorithm.
+    """One fixed mask.
 
     Args:
       sparsity: the share of weights to prune, in [0, 1). It may be left out where N:M,
-        `from_zeros` or your own masks imply it.
-      param_filter: a glob over dotted names, a list of globs, or `(name, array) -> bool`.
-        By default, `default_filter`.
-      init_method: `"random"` (the default), `"topk"`, `"from_zeros"`, `"checkerboard"`, a
-        `{name: mask}` dict, or a function from a `Layer` to scores or to a boolean mask.
-      seed: an integer or a PRNG key.
-      pattern: `"unstructured"`, `"N:M"`, `"RxC"` blocks (inputs by outputs), or `"channel"`.
-      distribution: `"uniform"`, `"erk"` or `"global"`.
-      axis: the input axis, where the parameter's name does not give the right one.
-      stacked_axes: how many leading axes stack independent layers.
+        `from_zeros` or your own masks imply it. `sparsify` describes the other options.
 
     Returns:
       An Optax transformation.
@@ -74,8 +41,11 @@ def static(
       >>> int(jaxsparse.masks(state)["kernel"].sum())
       4
     """
-    tx = _algorithm("static", locals())
-    level = tx.rules[0].sparsity
+    shared = Shared(
+        param_filter, init_method, seed, pattern, distribution, layout, axis, stacked_axes
+    )
+    rule = make_rule(Algorithm("static"), shared, sparsity)
+    level = rule.sparsity
     if level.constant is None:
         raise OptionError(
             "sparsity",
@@ -84,29 +54,34 @@ def static(
         )
     if level.peak == 1:
         raise OptionError("sparsity", "got 1, which keeps nothing. Give a level below 1.")
-    return tx
+    return sparsifier([rule])
 
 
 def gmp(
     sparsity: ScheduleSpec | None = None,
     update: UpdateSpec | None = None,
     *,
-    score: str | Chooser = "magnitude",
+    score: ScoreSpec = "magnitude",
+    track: Chooser | None = None,
     param_filter: FilterSpec = None,
     init_method: InitMethod = None,
     seed: int | jax.Array = 0,
     pattern: str = "unstructured",
     distribution: str = "uniform",
+    layout: LayoutSpec = None,
     axis: int | None = None,
     stacked_axes: int | None = None,
 ) -> Sparsifier:
-    """Gradual magnitude pruning. It starts from `"topk"`; `static` lists the shared options.
+    """Gradual magnitude pruning. It starts from `"topk"`; `sparsify` lists the shared options.
 
     Args:
       sparsity: a schedule: a dict, a list with one level for each update, or an Optax schedule.
       update: `{"freq", "start", "stop"}`, `{"steps": [...]}`, or `step -> bool`. By default,
         every step.
-      score: `"magnitude"`, `"random"`, `"saliency"` (|w * g|), or a function of a `Layer`.
+      score: `"magnitude"`, `"random"`, `"saliency"` (|w * g|), `"movement"` (the running sum of
+        -w * g), a function of a `Layer`, or scores as a tree or by name, which also choose the
+        first mask.
+      track: as for `dynamic`.
 
     Returns:
       An Optax transformation.
@@ -117,19 +92,18 @@ def gmp(
     Reference:
       Zhu and Gupta, To prune, or not to prune, 2017.
     """
-    tx = _algorithm("gmp", locals(), default_init="topk", kept_first=True)
-    if sparsity is not None and isinstance(tx.rules[0].sparsity.constant, float):
+    shared = Shared(
+        param_filter, init_method, seed, pattern, distribution, layout, axis, stacked_axes
+    )
+    algorithm = Algorithm("gmp", first_mask="topk", prefers_kept=True, track=track)
+    rule = make_rule(with_score(algorithm, score), shared, sparsity, update)
+    if sparsity is not None and isinstance(rule.sparsity.constant, float):
         raise OptionError(
             "sparsity",
             f"got the constant {sparsity!r}, but gmp needs a schedule, such as "
             "{'type': 'cubic', 'final': 0.9, 'end': 1000}. For a constant, choose 'static'.",
         )
-    return tx
-
-
-def _set_scores(layer: Layer) -> tuple[jax.Array, jax.Array]:
-    """Drop the smallest weights; grow at random."""
-    return _scores.magnitude(layer), layer.noise
+    return sparsifier([rule])
 
 
 def set(
@@ -142,13 +116,14 @@ def set(
     seed: int | jax.Array = 0,
     pattern: str = "unstructured",
     distribution: str = "uniform",
+    layout: LayoutSpec = None,
     axis: int | None = None,
     stacked_axes: int | None = None,
 ) -> Sparsifier:
     """Sparse evolutionary training: drops the smallest weights, and regrows at random.
 
     Args:
-      sparsity: a level or a schedule. `static` lists the shared options.
+      sparsity: a level or a schedule. `sparsify` lists the shared options.
       update: the update steps, as for `gmp`. Required.
       drop_fraction: the share of the kept weights that each update drops, or a schedule.
 
@@ -162,12 +137,11 @@ def set(
       Mocanu et al., Scalable training of artificial neural networks with adaptive sparse
       connectivity inspired by network science, 2018.
     """
-    return _algorithm("set", locals(), update_mask=_set_scores)
-
-
-def _rigl_scores(layer: Layer) -> tuple[jax.Array, jax.Array]:
-    """Drop the smallest weights; grow where the gradient is largest."""
-    return _scores.magnitude(layer), _scores.gradient(layer)
+    shared = Shared(
+        param_filter, init_method, seed, pattern, distribution, layout, axis, stacked_axes
+    )
+    algorithm = Algorithm("set", scores.smallest_out_random_in)
+    return _rewiring(algorithm, shared, sparsity, _required(update, algorithm), drop_fraction)
 
 
 def rigl(
@@ -182,13 +156,14 @@ def rigl(
     seed: int | jax.Array = 0,
     pattern: str = "unstructured",
     distribution: str = "uniform",
+    layout: LayoutSpec = None,
     axis: int | None = None,
     stacked_axes: int | None = None,
 ) -> Sparsifier:
     """RigL: drops the smallest weights, and regrows where the dense gradient is largest.
 
     Args:
-      sparsity: a level or a schedule. `static` lists the shared options.
+      sparsity: a level or a schedule. `sparsify` lists the shared options.
       update: the update steps, as for `gmp`. Required.
       drop_fraction: the share of the kept weights that each update drops, or a schedule.
       balance_in_groups: splits the input axis into this many equal parts, each ranked alone.
@@ -204,7 +179,12 @@ def rigl(
     Reference:
       Evci et al., Rigging the Lottery: Making All Tickets Winners, 2020.
     """
-    return _algorithm("rigl", locals(), update_mask=_rigl_scores, ranks_gradients=True)
+    shared = Shared(
+        param_filter, init_method, seed, pattern, distribution, layout, axis, stacked_axes
+    )
+    algorithm = Algorithm("rigl", scores.smallest_out_steepest_in)
+    update, balance = _required(update, algorithm), (balance_in_groups, balance_out_groups)
+    return _rewiring(algorithm, shared, sparsity, update, drop_fraction, balance)
 
 
 def ste(
@@ -212,22 +192,25 @@ def ste(
     update: UpdateSpec | None = None,
     decay: Scalar = 0.0,
     *,
-    score: str | Chooser = "magnitude",
+    score: ScoreSpec = "magnitude",
+    track: Chooser | None = None,
     param_filter: FilterSpec = None,
     init_method: InitMethod = None,
     seed: int | jax.Array = 0,
     pattern: str = "unstructured",
     distribution: str = "uniform",
+    layout: LayoutSpec = None,
     axis: int | None = None,
     stacked_axes: int | None = None,
 ) -> Sparsifier:
     """Straight-through pruning: pruned weights go on training in the state, and may return.
 
     Args:
-      sparsity: a level or a schedule. It starts from `"topk"`; `static` lists the shared options.
+      sparsity: a level or a schedule. It starts from `"topk"`; `sparsify` lists the shared options.
       update: the update steps, as for `gmp`. By default, every step.
       decay: adds `decay * weight` to the gradient of each pruned weight, which gives SR-STE.
       score: as for `gmp`. It sees the dense weights.
+      track: as for `dynamic`.
 
     Returns:
       An Optax transformation.
@@ -239,8 +222,13 @@ def ste(
       Zhou et al., Learning N:M Fine-grained Structured Sparse Neural Networks From Scratch, 2021.
     """
     if not isinstance(decay, jax.core.Tracer):
-        decay = _options.number("decay", decay, 0)
-    return _algorithm("ste", locals(), default_init="topk")
+        decay = options.number("decay", decay, 0)
+    shared = Shared(
+        param_filter, init_method, seed, pattern, distribution, layout, axis, stacked_axes
+    )
+    algorithm = Algorithm("ste", first_mask="topk", straight_through=True, track=track)
+    rule = make_rule(with_score(algorithm, score), shared, sparsity, update, decay=decay)
+    return sparsifier([rule])
 
 
 def dynamic(
@@ -249,11 +237,13 @@ def dynamic(
     update: UpdateSpec | None = None,
     drop_fraction: ScheduleSpec = 0.3,
     *,
+    track: Chooser | None = None,
     param_filter: FilterSpec = None,
     init_method: InitMethod = None,
     seed: int | jax.Array = 0,
     pattern: str = "unstructured",
     distribution: str = "uniform",
+    layout: LayoutSpec = None,
     axis: int | None = None,
     stacked_axes: int | None = None,
 ) -> Sparsifier:
@@ -262,9 +252,10 @@ def dynamic(
     Args:
       update_mask: takes a `Layer` on each update step. It returns scores, of which the highest
         are kept; or a pair (drop scores, grow scores), used as in RigL; or a boolean mask.
-      sparsity: a level or a schedule. `static` lists the shared options.
+      sparsity: a level or a schedule. `sparsify` lists the shared options.
       update: the update steps, as for `gmp`. By default, every step.
       drop_fraction: as for `rigl`. It applies when `update_mask` returns a pair.
+      track: takes a `Layer` on every step, ahead of `update_mask`, and returns its next `state`.
 
     Returns:
       An Optax transformation.
@@ -276,7 +267,31 @@ def dynamic(
     """
     if not callable(update_mask):
         raise OptionError("update_mask", f"got {update_mask!r}. Give a function of a Layer.")
-    return _algorithm("dynamic", locals())
+    shared = Shared(
+        param_filter, init_method, seed, pattern, distribution, layout, axis, stacked_axes
+    )
+    algorithm = Algorithm("dynamic", update_mask, track=track)
+    return _rewiring(algorithm, shared, sparsity, update, drop_fraction)
+
+
+def _rewiring(
+    algorithm: Algorithm,
+    shared: Shared,
+    sparsity: ScheduleSpec | None,
+    update: UpdateSpec | None,
+    drop_fraction: ScheduleSpec,
+    balance: tuple[int | None, int | None] = (None, None),
+) -> Sparsifier:
+    drop = parse_schedule("drop_fraction", drop_fraction)
+    rule = make_rule(algorithm, shared, sparsity, update, drop_fraction=drop, balance=balance)
+    return sparsifier([rule])
+
+
+def _required(update: UpdateSpec | None, algorithm: Algorithm) -> UpdateSpec:
+    if update is None:
+        problem = f"is None, but {algorithm.name} needs it. Try update={{'freq': 100}}."
+        raise OptionError("update", problem)
+    return update
 
 
 ALGORITHMS = {make.__name__: make for make in (static, gmp, set, rigl, ste, dynamic)}

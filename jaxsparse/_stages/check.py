@@ -1,87 +1,109 @@
-"""Right or loud: noticing that the second half of a step did not run, where that did harm."""
+"""Right or loud: noticing that the weights are not what the second half of a step would give.
+
+A state's `settled` is True while the weights can be trusted. The first half of a step clears it,
+and `apply_updates` sets it again. If it is still clear at the next step, the weights are inspected,
+and `checksum` is what the stage's `fixed` values must add up to, or 0 if that is not known.
+
+`enforce` cannot see what happens to its updates, so it leaves `settled` clear after a mask update
+and on every eighth step, which it counts in `checksum`. It inspects all stages at once, and hands
+them `settled=None` to say so.
+"""
 
 import functools
-import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import PartitionSpec
 
-from jaxsparse._core.sharding import anywhere, mesh_of, on_one_device, with_automatic_axes
-from jaxsparse._core.trees import Arrays, listing
-from jaxsparse._numerics.hashing import mix, positions
+from jaxsparse._core.alarm import require_none
+from jaxsparse._core.sharding import with_automatic_axes
+from jaxsparse._core.trees import Arrays, arrays
+from jaxsparse._core.xla import anywhere
+from jaxsparse._numerics.hashing import checksum
 from jaxsparse._numerics.topk import order_keys
+
+_PERIOD = 8
+_NO_SECOND_HALF = (
+    "{}. Call jaxsparse.apply_updates(params, updates, opt_state) in place of "
+    "optax.apply_updates and keep both its results, or wrap the whole chain in "
+    "jaxsparse.enforce(tx)."
+)
+_UNDONE = (
+    "{}, so something changed the updates or the weights after jaxsparse.enforce. It goes "
+    "outermost: move what follows it inside, as in enforce(optax.chain(sparsify(...), optimizer, "
+    "the_rest)). After setting weights yourself, call jaxsparse.apply_masks."
+)
 
 
 @functools.partial(jax.jit, keep_unused=True)
-def at_rest(beside: Arrays) -> tuple[jax.Array, jax.Array]:
+def at_init(beside: Arrays) -> tuple[jax.Array, jax.Array]:
     """The first `settled` and `checksum`, on the devices of `beside`, for Orbax to restore to."""
     return with_automatic_axes(lambda _: (jnp.bool(True), jnp.uint32(0)), beside, like=(0, 0))
 
 
-def check(
-    state: Any, faults: Callable[[], Arrays], fixed: Callable[[], Arrays], what: str
-) -> tuple[jax.Array | None, Any]:
-    """Raises if the second half did not run, and a fault is flagged or `fixed()` has changed.
-
-    Returns whether all is well, for `poisoned`, and the state, now waiting for its second half.
-    """
-    if state.settled is None:
+def first_half(state: Any, weights: Arrays) -> tuple[jax.Array | None, Any]:
+    """Whether all is well, and the state, now waiting for its second half."""
+    if state.settled is None or not state.taken():
         return None, state
-
-    def inspect() -> jax.Array:
-        found = {repr(name): flag for name, flag in faults().items()}
-        if values := fixed():
-            found[f"some of {listing(values)}"] = _checksum(values) != state.checksum
-        flags = jnp.array(list(found.values()), bool) & ~state.settled
-        return jax.lax.cond(
-            anywhere(flags.any()), lambda: _alarm(flags, list(found), what), lambda: jnp.bool(True)
-        )
-
-    ok = jax.lax.cond(anywhere(~state.settled), inspect, lambda: jnp.bool(True))
+    ok = _inspect([state], weights, _NO_SECOND_HALF, spare_cache=False)
     # The second half discards this checksum, and then the compiler never computes it.
-    return ok, state._replace(settled=jnp.zeros_like(state.settled), checksum=_checksum(fixed()))
+    waiting = jnp.zeros_like(state.settled)
+    return ok, state._replace(settled=waiting, checksum=_checksum(state, weights))
 
 
-def _checksum(values: Arrays) -> jax.Array:
+def second_half(state: Any) -> Any:
+    """The state after `apply_updates` or `apply_masks`."""
+    return state.replace(settled=jnp.bool(True), checksum=jnp.uint32(0))
+
+
+@jax.jit
+def before_enforce(states: Sequence[Any], weights: Arrays) -> jax.Array:
+    """Whether all is well."""
+    inspect = functools.partial(_inspect, message=_UNDONE, spare_cache=True)
+    return with_automatic_axes(inspect, states, weights, like=0)
+
+
+def handed_on(state: Any) -> Any:
+    """The state that `enforce` gives to a stage, with the steps since the last inspection."""
+    age = jnp.where(state.settled, state.checksum, jnp.ones_like(state.checksum))
+    return state.replace(settled=None, checksum=age)
+
+
+def after_enforce(state: Any, weights: Arrays) -> Any:
+    """The state after a step, given the `weights` that its updates should lead to."""
+    age = state.checksum
+    due = age % _PERIOD == 0
+    if state.sparsity is not None:
+        due |= state.sparsity.updated
     total = jnp.uint32(0)
-    for value in values.values():
-        words = order_keys(value).astype(jnp.uint32) ^ mix(positions(value.shape))
-        total += mix(words).sum(dtype=jnp.uint32)
-    return total
+    # Where there is a residual, the sum is there to notice a lost one, and `enforce` loses none.
+    if not arrays(state.residual) and state.fixed(weights)[1]:
+        total = jax.lax.cond(anywhere(due), lambda: _checksum(state, weights), lambda: total)
+    return state.replace(settled=~due, checksum=jnp.where(due, total, age + 1))
 
 
-def poisoned(grads: Arrays, ok: jax.Array | None) -> Arrays:
-    """`grads`, or NaN after a failed check, since a runtime may swallow the exception."""
-    return grads if ok is None else {n: jnp.where(ok, g, jnp.nan) for n, g in grads.items()}
+def poisoned(values: Arrays, ok: jax.Array | None) -> Arrays:
+    """`values`, or NaN after a failed check, in case its error could not be raised."""
+    if ok is None:
+        return values
+    return {name: jnp.where(ok, value, jnp.nan) for name, value in values.items()}
 
 
-def _alarm(flags: jax.Array, names: list[str], what: str) -> jax.Array:
-    def report(flags: np.ndarray, may_raise: np.ndarray) -> Any:
-        flags = np.asarray(flags)
-        faulty = [name for i, name in enumerate(names) if flags[..., i].any()]
-        message = (
-            f"jaxsparse: {what}: {', '.join(faulty[:5])}. Call jaxsparse.apply_updates(params, "
-            "updates, opt_state) in place of optax.apply_updates and keep both its results, or "
-            "wrap the whole chain in jaxsparse.enforce(tx)."
-        )
-        if np.all(may_raise):
-            raise RuntimeError(message)
-        logging.getLogger("jaxsparse").error(message)
-        return ~flags.any(-1)
+def _inspect(states: Sequence[Any], weights: Arrays, message: str, spare_cache: bool) -> jax.Array:
+    def inspect() -> jax.Array:
+        faults = {}
+        for state in states:
+            found, (words, fixed) = state.faults(weights), state.fixed(weights)
+            if fixed:
+                is_known = state.checksum != 0
+                found[words] = is_known & (_checksum(state, weights) != state.checksum)
+            faults |= {words: flag & ~state.settled for words, flag in found.items()}
+        return require_none(faults, message, spare_cache)
 
-    def call(flags: jax.Array, may_raise: Any = True) -> jax.Array:
-        result = jax.ShapeDtypeStruct((), bool)
-        return jax.pure_callback(report, result, flags, may_raise, vmap_method="expand_dims")
+    unsettled = jnp.array([~state.settled for state in states]).any()
+    return jax.lax.cond(anywhere(unsettled), inspect, lambda: jnp.bool(True))
 
-    # If one device raised alone, the others would wait for it in their next collective.
-    mesh = mesh_of(flags)
-    if mesh is None:
-        return call(flags, on_one_device())
-    if mesh.are_all_axes_manual:
-        return call(flags)
-    axes, whole = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
-    return jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes)(flags)
+
+def _checksum(state: Any, weights: Arrays) -> jax.Array:
+    return checksum(map(order_keys, state.fixed(weights)[1].values()))

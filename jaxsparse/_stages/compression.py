@@ -1,20 +1,25 @@
 """Weight compression: keeping weights on an MX grid while they train."""
 
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse._core import options as _options
-from jaxsparse._core.filters import FilterSpec, parse_filter, require_floating, select
-from jaxsparse._core.layouts import check_layouts, layout_of
+from jaxsparse._core import options
+from jaxsparse._core.filters import Filter, FilterSpec, parse_filter, require_floating, select
+from jaxsparse._core.layout_guess import SIDES, WINDOW
+from jaxsparse._core.layout_options import LayoutOptions, LayoutSpec, parse_layout, require_clear
+from jaxsparse._core.layouts import Layout
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.shape_loops import map_alike
-from jaxsparse._core.trees import Arrays, PyTree
+from jaxsparse._core.trees import Arrays, PyTree, arrays
 from jaxsparse._numerics.mx import FORMATS, Codec, quantise
-from jaxsparse._stages import check as _check
-from jaxsparse._stages import stage as _stage
-from jaxsparse._stages import states as _states
-from jaxsparse._stages.states import CompressionState, codecs_of
+from jaxsparse._stages import check, stored
+from jaxsparse._stages.interface import Constraint, StageState
+from jaxsparse._stages.stage import Stage, weights_of, zeros_beside
 
 
 def compress(
@@ -23,6 +28,7 @@ def compress(
     block_size: int = 32,
     axis: int | None = None,
     *,
+    layout: LayoutSpec = None,
     stacked_axes: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps weights on an OCP Microscaling (MX) grid.
@@ -33,10 +39,9 @@ def compress(
     Args:
       format: `mx8`, `mx8-e4m3`, `mx8-e3m4`, `mx9`, `mx10`, `mx10-e2m7`, `mxfp8`, `mxfp8-e4m3`,
         `mxfp8-e5m2`, `mxfp6-e2m3`, `mxfp6-e3m2`, `mxfp4` or `mxint8`.
-      param_filter: as for `static`.
+      param_filter: as for `sparsify`.
       block_size: how many weights along the input axis share one power-of-two scale.
-      axis: as for `static`.
-      stacked_axes: as for `static`.
+      axis, layout, stacked_axes: as for `sparsify`.
 
     Returns:
       An Optax transformation.
@@ -48,51 +53,123 @@ def compress(
       >>> params["kernel"].tolist()
       [[1.0], [0.25]]
     """
-    chosen, format = parse_filter(param_filter), _options.choice("format", format, FORMATS)
-    block_size = _options.integer("block_size", block_size, 1)
-    axis = _options.optional_integer("axis", axis)
-    stacked_axes = _options.optional_integer("stacked_axes", stacked_axes, 0)
-    settings = _states.write_settings(
-        _states.without_defaults(
-            format=format, block_size=block_size, axis=axis, stacked_axes=stacked_axes
-        )
-    )
+    chosen, format = parse_filter(param_filter), options.choice("format", format, FORMATS)
+    block_size = options.integer("block_size", block_size, 1)
+    axes = parse_layout(layout, axis, stacked_axes)
+    return _Compression(chosen, axes, format, block_size).transformation()
 
-    def init(params: PyTree) -> CompressionState:
-        weights = _stage.weights_of(params)
-        (names,) = select([chosen], weights)
+
+def codec_of(format: str, block_size: int, layout: Layout) -> Codec:
+    """Blocks along a weight's input axis."""
+    return Codec(format, block_size, layout.view, layout.inputs, layout.order)
+
+
+def require_clear_blocks(layouts: Mapping[str, Layout], block_size: int) -> None:
+    """Refuses layouts whose doubts would change the blocks."""
+    require_clear(layouts, [SIDES])
+    ragged = {name: x for name, x in layouts.items() if x.view[x.inputs] % block_size}
+    require_clear(ragged, [WINDOW])
+
+
+@dataclasses.dataclass
+class _OnGrid(Constraint):
+    codec: Codec
+    residual: jax.Array
+
+    def project(self, total: jax.Array, origin: jax.Array | None) -> jax.Array:
+        if origin is not None:
+            total = jnp.where(_out_of_reach(origin.astype(jnp.float32), total), 0, total)
+        return quantise(total, self.codec)
+
+
+def _out_of_reach(origin: jax.Array, total: jax.Array) -> jax.Array:
+    """Where no float32 update may lead from `origin` to exactly the grid value near `total`.
+
+    The difference would need more than 24 bits. Zero is always within reach, so such a weight
+    stops there for one step, and the residual carries the rest.
+    """
+    crosses_zero = (origin < 0) != (total < 0)
+    is_off_grid = origin.view(jnp.uint32) & 0xFFFF != 0
+    far_below, far_above = (
+        jnp.abs(a) * 2**14 < jnp.abs(b) for a, b in [(total, origin), (origin, total)]
+    )
+    return far_below | (crosses_zero & (origin != 0) & (is_off_grid | far_above))
+
+
+class _Fields(NamedTuple):
+    settings: stored.Settings
+    settled: jax.Array | None
+    checksum: jax.Array
+    residual: PyTree
+
+
+class CompressionState(_Fields, StageState):  # type: ignore[misc]
+    """The state of `compress`."""
+
+    __slots__ = ()
+    kind, order = "compress", 2
+
+    def taken(self) -> Arrays:
+        return arrays(self.residual)
+
+    def describe(self, weights: Arrays) -> dict[str, dict[str, Any]]:
+        """Each parameter's `format`, `layout` and `codec`."""
+        settings, facts = stored.read_settings(self.settings), {}
+        stored.check_fit(self.taken(), weights)
+        for name, layout in LayoutOptions.restored(settings).resolve(self.taken(), weights).items():
+            codec = codec_of(settings["format"], settings["block_size"], layout)
+            facts[name] = {"format": codec.format, "layout": layout, "codec": codec}
+        return facts
+
+    def constraints(self, weights: Arrays) -> dict[str, Constraint]:
+        facts = self.describe(weights)
+        return {n: _OnGrid(facts[n]["codec"], residual) for n, residual in self.taken().items()}
+
+    def faults(self, weights: Arrays) -> Arrays:
+        jobs = {name: (own["codec"], weights[name]) for name, own in self.describe(weights).items()}
+        flags = map_alike(_is_off_grid, jobs)
+        return {f"{n!r} has left the {jobs[n][0].format} grid": flag for n, flag in flags.items()}
+
+    def fixed(self, weights: Arrays) -> tuple[str, Arrays]:
+        words = "compressed weights have lost what rounding removed"
+        return words, {name: weights[name] for name in self.taken()}
+
+
+def _is_off_grid(codec: Codec, weight: jax.Array) -> jax.Array:
+    return jnp.any((quantise(weight, codec) != weight) & ~jnp.isnan(weight))
+
+
+class _Compression(Stage):
+    def __init__(self, chosen: Filter, layout: LayoutOptions, format: str, block_size: int) -> None:
+        super().__init__()
+        self.chosen, self.layout, self.format, self.block_size = chosen, layout, format, block_size
+
+    def init(self, params: PyTree) -> CompressionState:
+        weights = weights_of(params)
+        names = select(self.chosen, weights, self.layout)
         require_floating(names, weights)
         for name in names:
             if weights[name].dtype.itemsize < 2:
                 raise OptionError(
                     "format",
-                    f"{name!r} is {weights[name].dtype}, which cannot hold {format!r}. "
+                    f"{name!r} is {weights[name].dtype}, which cannot hold {self.format!r}. "
                     "Use bfloat16 or wider weights.",
                 )
-        layouts = {name: layout_of(name, weights, axis, stacked_axes) for name in names}
-        check_layouts(layouts, uses_axes=True, ranks=False)
-        residual = {name: _stage.zero_residual(weights[name]) for name in names}
-        settled, checksum = _check.at_rest(residual)
-        return CompressionState(settings, settled, checksum, _states.mirror(params, residual))
-
-    def update(
-        grads: Arrays, state: CompressionState, weights: Arrays
-    ) -> tuple[Arrays, CompressionState]:
-        _states.check_settings(state.settings, settings)
-        _stage.take_again([chosen], state.residual, weights)
-        jobs = {name: (codec, weights[name]) for name, codec in codecs_of(state, weights).items()}
-        ok, state = _check.check(
-            state,
-            lambda: map_alike(_off_grid, jobs),
-            lambda: {name: weights[name] for name in jobs},
-            f"weights have left the {format} grid, or lost what rounding removed",
+        layouts = self.layout.resolve(names, weights)
+        self.layout.check(layouts, weights)
+        require_clear_blocks(layouts, self.block_size)
+        residual = {name: zeros_beside(weights[name]) for name in names}
+        settings = stored.unless_placeholder(params, self._settings(names, weights))
+        return CompressionState(
+            settings, *check.at_init(residual), stored.shaped_like(params, residual)
         )
-        return _check.poisoned(grads, ok), state
 
-    return optax.GradientTransformationExtraArgs(
-        init, _stage.optax_update(update, lambda state: state.residual)
-    )
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
+        (names,) = stored.taken_at_init([(self.chosen, self.layout)], state.residual, weights)
+        stored.check_settings(state.settings, self._settings(names, weights))
+        return grads, state
 
-
-def _off_grid(codec: Codec, weight: jax.Array) -> jax.Array:
-    return jnp.any((quantise(weight, codec) != weight) & ~jnp.isnan(weight))
+    def _settings(self, names: list[str], weights: Arrays) -> stored.Settings:
+        layout = self.layout.stored(names, weights)
+        values = stored.without_defaults(format=self.format, block_size=self.block_size, **layout)
+        return stored.write_settings(values)

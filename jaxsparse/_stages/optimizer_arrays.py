@@ -1,138 +1,126 @@
-"""Finding jaxsparse's states, and the optimizer's copies of the parameters, in `opt_state`."""
+"""The arrays in `opt_state` that are no stage's: whose they are, and for which parameter."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.tree_util import GetAttrKey, KeyPath
 
-from jaxsparse._core.trees import Arrays, PyTree, arrays, listing, name_of
-from jaxsparse._numerics.packing import unpack
-from jaxsparse._stages.states import (
-    CompactState,
-    CompressionState,
-    SelectiveGradState,
-    SparsityState,
-    State,
-    read_settings,
-)
+from jaxsparse._core.trees import Arrays, PyTree, name_of, unboxed
+from jaxsparse._stages.interface import is_stage
 
-# Fields that are shaped like the parameters, but are no moments. `MultiSteps.acc_grads` holds the
-# dense gradient that RigL needs, and Rprop and COCOB never recover from a zero.
-NOT_MOMENTS = ("acc_grads", "step_sizes", "scale", "projector")
-# Schedule-free's second copy of the weights, which its evaluation weights are made from.
-WEIGHT_COPIES = ("z",)
+MOMENT, UNKNOWN = "moment", "unknown"
+# What Optax's own fields hold, where that is no moment that starts from zero.
+ACCUMULATOR = "accumulator"  # the dense gradient of the micro-batches so far
+RATE = "rate"  # a step size for each weight, which would never recover from zero
+DIVISOR = "divisor"  # ACProp divides by it before the new gradient is added
+ORIGIN = "origin"  # weights that new weights are computed from
+REFERENCE = "reference"  # weights that distances are measured from
+EVALUATED = "evaluated"  # weights that those for evaluation are made from
+LEFT_ALONE = "left alone"
+_ROLES = {
+    ("MultiStepsState", "acc_grads"): ACCUMULATOR,
+    ("ApplyEvery", "grad_acc"): ACCUMULATOR,
+    ("ScaleByRpropState", "step_sizes"): RATE,
+    ("COCOBState", "scale"): RATE,
+    ("ScaleByBeliefState", "nu"): DIVISOR,
+    ("COCOBState", "init_particles"): ORIGIN,
+    ("MadgradState", "x0"): ORIGIN,
+    ("SAMState", "cache"): ORIGIN,
+    ("ProdigyState", "params0"): REFERENCE,
+    ("DoGState", "init_params"): REFERENCE,
+    ("DoWGState", "init_params"): REFERENCE,
+    ("ScheduleFreeState", "z"): EVALUATED,
+    ("GaLoreState", "projector"): LEFT_ALONE,
+    ("SnapshotState", "measurements"): LEFT_ALONE,
+    ("MonitorState", "measurements"): LEFT_ALONE,
+}
 
 
-def is_state(node: Any) -> bool:
-    """Whether `node` is the state of a jaxsparse transformation."""
-    return isinstance(node, State)
+class Slot(NamedTuple):
+    """One array, or one stage's state, in `opt_state`."""
+
+    path: KeyPath
+    value: Any
+    parents: tuple[Any, ...]  # the node from which each key of `path` leads on
+    name: str | None = None  # the parameter whose path lies within `path`
+    depth: int = 0  # where in `path` that begins
+
+    @property
+    def owner(self) -> tuple[int, Any]:
+        """The depth and the value of the innermost NamedTuple around the parameters' tree."""
+        around = list(enumerate(self.parents))[: self.depth]
+        return next((each for each in around[::-1] if hasattr(each[1], "_fields")), (0, None))
+
+    @property
+    def role(self) -> str:
+        """What the array is for. Only Optax's own states say; others are `UNKNOWN`."""
+        depth, owner = self.owner
+        if not type(owner).__module__.startswith("optax."):
+            return UNKNOWN
+        field = getattr(self.path[depth], "name", "")
+        role = _ROLES.get((type(owner).__name__, field), MOMENT)
+        # A wrapper such as `masked` holds whatever state its inner transformation has.
+        return UNKNOWN if role == MOMENT and "state" in field else role
+
+    def is_entrywise(self, weights: Mapping[str, Any]) -> bool:
+        """Whether it has one number for each entry of its parameter. Adafactor's do not."""
+        if self.name not in weights or self.value.shape != weights[self.name].shape:
+            return False
+        return bool(jnp.issubdtype(self.value.dtype, jnp.floating))
 
 
-class Survey:
-    """`opt_state` as a flat list of jaxsparse states, mirrors of the parameters, and the rest."""
+class OptimizerArrays:
+    """`opt_state`, as a flat list of slots."""
 
-    def __init__(self, opt_state: PyTree, names: Collection[str] = ()) -> None:
-        def is_mirror(node: Any) -> bool:
-            leaves = jax.tree.leaves_with_path(node, is_state)
-            return bool(leaves) and all(name_of(p) in names and not is_state(x) for p, x in leaves)
+    def __init__(self, opt_state: PyTree, weights: Arrays) -> None:
+        self.structure = jax.tree.structure(opt_state, is_stage)
+        self.slots = [_with_name(slot, weights) for slot in _walk(opt_state, (), ())]
 
-        found, self.structure = jax.tree.flatten_with_path(
-            opt_state, lambda node: is_state(node) or (bool(names) and is_mirror(node))
-        )
-        self.paths, self.nodes = [path for path, _ in found], [node for _, node in found]
-        self.mirrors = [i for i, n in enumerate(self.nodes) if not is_state(n) and is_mirror(n)]
+    def stages(self) -> Iterator[tuple[int, Any]]:
+        """Each stage's state, with its place."""
+        return ((i, slot.value) for i, slot in enumerate(self.slots) if is_stage(slot.value))
 
-    def field(self, i: int) -> str:
-        """The name of the field that holds node `i`."""
-        return getattr(self.paths[i][-1], "name", "") if self.paths[i] else ""
+    def others(self) -> Iterator[tuple[int, Slot]]:
+        """Each array that is no stage's, with its place."""
+        return ((i, slot) for i, slot in enumerate(self.slots) if hasattr(slot.value, "shape"))
 
-    def copies(self, i: int, weights: Arrays) -> Arrays:
-        """The leaves of mirror `i` that have their parameter's shape. Adafactor's do not."""
-        return {
-            name: leaf
-            for name, leaf in arrays(self.nodes[i]).items()
-            if leaf.shape == weights[name].shape and jnp.issubdtype(leaf.dtype, jnp.floating)
-        }
+    def chained(self, first: int, second: int) -> bool:
+        """Whether two slots lie in two links of one chain, in this order."""
+        for a, b in zip(self.slots[first].path, self.slots[second].path):
+            if a != b:
+                return first < second and not isinstance(a, GetAttrKey)
+        return False
 
     def is_flattened(self, weights: Arrays) -> bool:
         """Whether some state is one vector over all the parameters, as under `optax.flatten`."""
-        total = sum(weight.size for weight in weights.values())
-        shapes = [getattr(node, "shape", None) for node in self.nodes]
-        return (total,) in shapes and all(w.shape != (total,) for w in weights.values())
+        total = (sum(weight.size for weight in weights.values()),)
+        shapes = [slot.value.shape for _, slot in self.others()]
+        return total in shapes and all(weight.shape != total for weight in weights.values())
 
-    def chained(self, first: int, second: int) -> bool:
-        """Whether two nodes lie in two links of one chain, in this order."""
-        for a, b in zip(self.paths[first], self.paths[second]):
-            if a != b:
-                return first < second and not isinstance(a, jax.tree_util.GetAttrKey)
-        return False
-
-    def states(self) -> Iterator[tuple[int, Any]]:
-        """Each jaxsparse state with its place. There must be one."""
-        if not any(map(is_state, self.nodes)):
-            raise ValueError(
-                "opt_state holds no jaxsparse state. It comes after params, and is the state of a "
-                "chain with sparsify, selective_grad or compress in it; sparsify(None) gives a "
-                "dense baseline. To restore a checkpoint, give tx.init(params) as its target."
-            )
-        return ((i, node) for i, node in enumerate(self.nodes) if is_state(node))
-
-    def rebuild(self) -> PyTree:
-        """`opt_state`, with any nodes that were replaced."""
-        return jax.tree.unflatten(self.structure, self.nodes)
+    def rebuilt(self, values: Mapping[int, Any]) -> PyTree:
+        """`opt_state`, with other values in some places."""
+        leaves = [values.get(i, slot.value) for i, slot in enumerate(self.slots)]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
-def sparsity_of(state: SparsityState | CompactState) -> SparsityState:
-    """The sparsity state, which `compact` keeps inside its own."""
-    return state.sparsity if isinstance(state, CompactState) else state
+def _walk(node: Any, path: KeyPath, parents: tuple[Any, ...]) -> Iterator[Slot]:
+    children = [] if is_stage(node) else jax.tree.leaves_with_path(node, lambda x: x is not node)
+    if is_stage(node) or (children and not children[0][0]):
+        yield Slot(path, node, parents)
+        return
+    for keys, child in children:
+        yield from _walk(child, (*path, *keys), (*parents, node))
 
 
-def dense_codes(state: SparsityState | CompactState) -> Arrays:
-    """The codes of each masked parameter, in the parameter's shape."""
-    if isinstance(state, SparsityState):
-        return arrays(state.codes)
-    indices, codes = arrays(state.indices), arrays(state.sparsity.codes)
-    return {n: unpack(tuple(read_settings(state.shapes)[n]), indices[n], codes[n]) for n in codes}
-
-
-def claimed(state: State) -> Arrays:
-    """The state's arrays for the parameters that it acts on."""
-    if isinstance(state, SelectiveGradState):
-        return arrays(state.trainable)
-    return arrays(
-        state.residual if isinstance(state, CompressionState) else sparsity_of(state).codes
-    )
-
-
-def states_in(opt_state: PyTree) -> list[Any]:
-    """Every jaxsparse state. Refuses two of one kind on one parameter."""
-    states = [state for _, state in Survey(opt_state).states()]
-    kinds = {SelectiveGradState: "selective_grad", CompressionState: "compress"}
-    taken: dict[str, set[str]] = {}
-    for state in states:
-        kind, names = kinds.get(type(state), "sparsify"), claimed(state).keys()
-        if twice := taken.setdefault(kind, set()) & names:
-            raise ValueError(
-                f"param_filter: two {kind} transformations both take {listing(sorted(twice))}. "
-                "Give them filters that do not overlap."
-            )
-        taken[kind] |= names
-    return states
-
-
-def has_optimizer(opt_state: PyTree) -> bool:
-    """Whether anything but jaxsparse has a state here, even an empty one."""
-    nodes = jax.tree.leaves(opt_state, lambda n: is_state(n) or isinstance(n, optax.EmptyState))
-    return any(isinstance(node, CompactState) or not is_state(node) for node in nodes)
-
-
-def map_settled(opt_state: PyTree, value: bool | None) -> PyTree:
-    """`opt_state` with every `settled` flag replaced."""
-
-    def replace(node: Any) -> Any:
-        flagged = is_state(node) and not isinstance(node, CompactState)
-        return node._replace(settled=value) if flagged else node
-
-    return jax.tree.map(replace, opt_state, is_leaf=is_state)
+def _with_name(slot: Slot, weights: Arrays) -> Slot:
+    """A parameter's path may end the slot's, or be followed by keys, as in {name: {"m": ...}}."""
+    if not hasattr(slot.value, "shape"):
+        return slot
+    path = unboxed(slot.path)
+    for end in range(len(path), -1, -1):
+        for start in range(end + 1):
+            if (name := name_of(path[start:end])) in weights:
+                return slot._replace(name=name, depth=start)
+    return slot._replace(depth=len(path))

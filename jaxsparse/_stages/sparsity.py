@@ -1,264 +1,190 @@
-"""The sparsity transformation: a list of rules, run as one stage of an Optax chain."""
+"""The sparsity stage: a list of rules, run as one link of an Optax chain."""
 
-import dataclasses
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse._core.filters import FilterSpec, parse_filter, select
-from jaxsparse._core.options import OptionError, is_mapping
-from jaxsparse._core.sharding import anywhere, with_automatic_axes
+from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import Arrays, PyTree, arrays, put
-from jaxsparse._masks.choose import Clock, first_codes, next_codes
-from jaxsparse._masks.distributions import Plan
+from jaxsparse._core.xla import after
+from jaxsparse._masks import scores
+from jaxsparse._masks.choose import Inputs
+from jaxsparse._masks.first_masks import first_bits
+from jaxsparse._masks.plan import Plans, assign, plans_of
 from jaxsparse._masks.rule import Rule
+from jaxsparse._masks.traits import traits_of
+from jaxsparse._masks.validation import check_plan, misfits
 from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.hashing import seed_word
-from jaxsparse._stages import check as _check
-from jaxsparse._stages import stage as _stage
-from jaxsparse._stages import states as _states
-from jaxsparse._stages.states import SparsityState
+from jaxsparse._stages import check, resuming, stored
+from jaxsparse._stages.mask_updates import step_masks
+from jaxsparse._stages.sparsity_state import (
+    ChangesMasks,
+    ReadsGradients,
+    SparsityState,
+    TrackingState,
+)
+from jaxsparse._stages.stage import Stage, weights_of, zeros_beside
 
 
 class Sparsifier(optax.GradientTransformationExtraArgs):
-    """A sparsity transformation. It carries its rules, for `group` and `compact` to read."""
+    """A sparsity transformation, whose rules `group`, `compact` and `prune` can read."""
 
-    rules: tuple[Rule, ...]
+    @property
+    def stage(self) -> "Sparsity":
+        """The stage whose `update` this is."""
+        update: Any = self.update
+        return update.__self__
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """Its rules, in order."""
+        return self.stage.rules
 
 
 def sparsifier(rules: Sequence[Rule]) -> Sparsifier:
     """The transformation that gives each parameter to the first rule that matches it."""
-    update = _stage.optax_update(functools.partial(_update, rules), lambda state: state.codes)
-    result = Sparsifier(lambda params: initial_state(rules, params, {}), update)
-    result.rules = tuple(rules)
-    return result
+    return Sparsifier(*Sparsity(rules).transformation())
 
 
-def group(
-    *rules: Sparsifier
-    | Mapping[Any, Sparsifier | None]
-    | Iterable[Sparsifier | tuple[FilterSpec, Sparsifier | None]],
-) -> Sparsifier:
-    """Applies different algorithms to different parameters. The first match wins.
+class Sparsity(Stage):
+    """Masks the gradients, and moves the masks on."""
 
-    Args:
-      *rules: `{filter: algorithm}` dicts, lists of `(filter, algorithm)` pairs, algorithms and
-        other groups, merged in order. A filter given here replaces the algorithm's own. None as
-        the algorithm keeps a parameter dense.
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        super().__init__()
+        self.rules = tuple(rules)
 
-    Returns:
-      An Optax transformation.
+    def init(self, params: PyTree, grads: PyTree = None) -> Any:
+        """Checks the rules against `params`, and makes the first masks."""
+        weights = weights_of(params)
+        plans = plans_of(self.rules, assign(self.rules, weights), weights)
+        for plan in plans.values():
+            check_plan(plan, weights)
+        masked = {name: weights[name] for plan in plans.values() for name in plan.names}
+        scalars, trees = self._first_arrays(plans, masked, arrays(grads))
+        _check_given_masks(plans, trees["codes"])
 
-    Example:
-      >>> import jaxsparse
-      >>> tx = group({"head.*": None, "*.kernel": jaxsparse.static(0.5)})
-      >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 2))}}
-      >>> list(jaxsparse.masks(tx.init(params)))
-      ['body.kernel']
-    """
-    merged = [rule for argument in rules for rule in _rules_in(argument)]
-    if not merged and not any(isinstance(argument, Sparsifier) for argument in rules):
-        raise OptionError(
-            "group", "has no rules. Give {filter: algorithm}, or use sparsify(None) for dense."
-        )
-    return sparsifier(merged)
+        fields = scalars | {key: stored.shaped_like(params, tree) for key, tree in trees.items()}
+        settings = stored.write_settings(self._settings(plans, weights), _marker(plans, weights))
+        kind = TrackingState if "tracked" in fields else SparsityState
+        return kind(settings=stored.unless_placeholder(params, settings), **fields)
 
+    def plans(self, state: Any, weights: Arrays) -> Plans:
+        """The plan of each rule that masks something. Refuses a state from another config."""
+        filters = [(rule.param_filter, rule.layout) for rule in self.rules]
+        dense = [rule.is_dense for rule in self.rules]
+        taken = stored.taken_at_init(filters, state.codes, weights, dense)
+        plans = plans_of(self.rules, taken, weights)
+        stored.check_settings(state.settings, stored.write_settings(self._settings(plans, weights)))
+        tracked = {name for p in plans.values() if p.rule.algorithm.track for name in p.names}
+        if tracked != set(arrays(state.tracked)):
+            raise stored.mismatch("they differ on which rules have track")
+        return plans
 
-def _rules_in(argument: Any) -> Sequence[Rule]:
-    match argument:
-        case Sparsifier():
-            return argument.rules
-        case (chosen, None) if not isinstance(chosen, Sparsifier):
-            return [Rule(parse_filter(chosen))]
-        case (chosen, Sparsifier() as algorithm) if _is_filter(chosen):
-            if len(algorithm.rules) > 1:
-                raise OptionError(
-                    "group",
-                    f"{chosen!r} maps to a group, whose rules need their own filters. "
-                    "Pass that group as a further argument.",
-                )
-            rule = algorithm.rules[0] if algorithm.rules else Rule()
-            return [dataclasses.replace(rule, param_filter=parse_filter(chosen))]
-        case list() | tuple() if not any(map(_is_filter, argument)):
-            return [rule for entry in argument for rule in _rules_in(entry)]
-    if is_mapping(argument):
-        return _rules_in(list(argument.items()))
-    raise OptionError(
-        "group", f"got {argument!r}. Map each filter to an algorithm, such as static(0.9), or None."
-    )
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
+        """Passes on the gradient under the old masks, and makes new ones if that is due."""
+        bits, hidden = state.bits(), state.hidden()
+        stored.check_fit(bits, weights)
+        plans = self.plans(state, weights)
+        fits = resuming.verify(plans, state) if plans else None
+        if state.settled is None:  # `enforce` has added them to the weights
+            hidden = dict.fromkeys(hidden, 0)
+        inputs = Inputs(weights, grads, hidden=hidden)
+        state, bits = step_masks(plans, state, inputs, ok, bits, lambda b: b, lambda _, new: new)
 
+        passed = {}
+        for plan in plans.values():
+            for name in plan.names:
+                active = mask_bits.kept_on_entry(bits[name], state.updated)
+                if name not in hidden:
+                    passed[name] = jnp.where(active, grads[name], 0)
+                elif isinstance(plan.rule.decay, float) and plan.rule.decay == 0:
+                    passed[name] = after(bits[name], grads[name])  # ranking reads the residual
+                else:
+                    pruned = jnp.where(active, 0, weights[name] + hidden[name])
+                    passed[name] = grads[name] + (plan.rule.decay * pruned).astype(
+                        grads[name].dtype
+                    )
+        return check.poisoned(passed, fits), state._replace(codes=put(state.codes, bits))
 
-def _is_filter(value: Any) -> bool:
-    globs = isinstance(value, list | tuple) and value and all(isinstance(v, str) for v in value)
-    return bool(globs) or isinstance(value, str) or callable(value)
+    def _settings(self, plans: Plans, weights: Arrays) -> dict[str, Any]:
+        described = []
+        for i, rule in enumerate(self.rules):
+            # Format 1 notes this for the two built-in functions alone.
+            noted = rule.algorithm.update_mask in (scores.smallest_out_steepest_in, scores.saliency)
+            settings = stored.without_defaults(
+                algorithm=rule.algorithm.name,
+                pattern=rule.pattern.text,
+                distribution=rule.distribution,
+                ranks_gradients=noted,
+                ignores_level=rule.ignores_level,
+                **rule.layout.stored(plans[i].names if i in plans else [], weights),
+            )
+            described.append(settings)
+        return {"rules": described}
 
+    def _first_arrays(self, plans: Plans, masked: Arrays, grads: Arrays) -> tuple[Any, Any]:
+        """The fields of the first state: the small ones, and those shaped like the parameters."""
+        algorithms = {name: plan.rule.algorithm for plan in plans.values() for name in plan.names}
+        like = {"codes": masked}
+        like["residual"] = {n: w for n, w in masked.items() if algorithms[n].straight_through}
+        if any(rule.algorithm.track for rule in self.rules):
+            like["tracked"] = {n: w for n, w in masked.items() if algorithms[n].track}
 
-def _settings(rules: Sequence[Rule]) -> _states.Settings:
-    described = [
-        _states.without_defaults(
-            algorithm=rule.algorithm,
-            pattern=rule.pattern.text,
-            distribution=rule.distribution,
-            axis=rule.axis,
-            stacked_axes=rule.stacked_axes,
-            ranks_gradients=rule.ranks_gradients,
-            ignores_level=rule.start_is_given and rule.update_mask is None,
-        )
-        for rule in rules
-    ]
-    return _states.write_settings({"rules": described})
+        def build(masked: Arrays, grads: Arrays) -> tuple[Any, Any]:
+            trees = {key: {n: zeros_beside(masked[n]) for n in tree} for key, tree in like.items()}
+            zero, seeds = jnp.int32(0), [seed_word(rule.seed) for rule in self.rules]
+            targets = [rule.level(zero, zero) for rule in self.rules]
+            inputs = Inputs(masked, grads, tracked=trees.get("tracked", {}))
+            for i, plan in plans.items():
+                bits = first_bits(plan, seeds[i], inputs)
+                trees["codes"] |= {name: after(masked[name], own) for name, own in bits.items()}
+                if not plan.rule.level_given:
+                    pruned = sum(mask_bits.tally(~mask_bits.kept(own)) for own in bits.values())
+                    targets[i] = pruned / float(sum(own.size for own in bits.values()))
+            scalars = {
+                "settled": jnp.bool(True),
+                "checksum": jnp.uint32(0),
+                "step": zero,
+                "updated": jnp.bool(False),
+                "seeds": _vector(seeds, jnp.uint32),
+                "rounds": _vector([0] * len(self.rules), jnp.int32),
+                "targets": _vector(targets, jnp.float32),
+                "owners": _vector(resuming.owners_of(plans), jnp.int32),
+            }
+            return scalars, trees
 
-
-def _plans(rules: Sequence[Rule], taken: list[list[str]], weights: Arrays) -> dict[int, Plan]:
-    return {
-        i: Plan(rule, names, weights)
-        for i, (rule, names) in enumerate(zip(rules, taken))
-        if names and rule.algorithm != "dense"
-    }
+        on_any_mesh = jax.jit(lambda *inputs: with_automatic_axes(build, *inputs, like=(0, like)))
+        return on_any_mesh(masked, grads)
 
 
 def _vector(values: Sequence[Any], dtype: Any) -> jax.Array:
     return jnp.array(values or [0], dtype)  # Orbax refuses an empty array
 
 
-def initial_state(rules: Sequence[Rule], params: PyTree, grads: Arrays) -> SparsityState:
-    """Checks the rules against `params`, and makes the first masks."""
-    weights = _stage.weights_of(params)
-    filters, dense = [r.param_filter for r in rules], [r.algorithm == "dense" for r in rules]
-    plans = _plans(rules, select(filters, weights, dense), weights)
-    for plan in plans.values():
-        plan.check(weights)
-    owners = {name: i for i, plan in plans.items() for name in plan.names}
-    masked = {name: weights[name] for name in sorted(owners)}
-    hidden = {name: w for name, w in masked.items() if rules[owners[name]].decay is not None}
-
-    def build(masked: Arrays, grads: Arrays) -> SparsityState:
-        zero, seeds = jnp.int32(0), [seed_word(rule.seed) for rule in rules]
-        targets, codes = [rule.level(zero, zero) for rule in rules], {}
-        for i, plan in plans.items():
-            codes.update(first_codes(plan, seeds[i], masked, grads))
-            if not plan.rule.level_given:
-                pruned = sum(mask_bits.tally(~mask_bits.kept(codes[n])) for n in plan.names)
-                targets[i] = pruned / float(sum(codes[n].size for n in plan.names))
-        return SparsityState(
-            settings=_settings(rules),
-            settled=jnp.bool(True),
-            checksum=jnp.uint32(0),
-            step=zero,
-            updated=jnp.bool(False),
-            seeds=_vector(seeds, jnp.uint32),
-            rounds=_vector([0] * len(rules), jnp.int32),
-            targets=_vector(targets, jnp.float32),
-            owners=_vector([owners[name] for name in masked], jnp.int32),
-            codes=codes,
-            residual={n: _stage.zero_residual(masked[n]) for n in hidden},
-        )
-
-    def on_any_mesh(masked: Arrays, grads: Arrays) -> SparsityState:
-        like = SparsityState(_settings(rules), *[0] * 8, masked, {n: masked[n] for n in hidden})  # type: ignore[arg-type, call-arg]
-        return with_automatic_axes(build, masked, grads, like=like)
-
-    state = jax.jit(on_any_mesh)(masked, grads)
-    for plan in plans.values():
-        plan.check_first_masks(state.codes)
-    return state._replace(
-        codes=_states.mirror(params, state.codes), residual=_states.mirror(params, state.residual)
-    )
+def _marker(plans: Plans, weights: Arrays) -> type:
+    traits = [traits_of(plan, weights) for plan in plans.values()]
+    if any(own.ranks_gradients or own.tracks_gradients for own in traits):
+        return ReadsGradients
+    changing = any(plan.rule.changes_masks for plan in plans.values())
+    return ChangesMasks if changing else optax.MaskedNode
 
 
-def plans_for(rules: Sequence[Rule], state: SparsityState, weights: Arrays) -> dict[int, Plan]:
-    """The plan of each rule that masks something. Refuses a state from another config."""
-    _states.check_settings(state.settings, _settings(rules))
-    filters, dense = [r.param_filter for r in rules], [r.algorithm == "dense" for r in rules]
-    return _plans(rules, _stage.take_again(filters, state.codes, weights, dense), weights)
+def _check_given_masks(plans: Plans, bits: Arrays) -> None:
+    """Refuses at once what the first step would, in parameters that have been pruned."""
 
+    @jax.jit
+    def inspect(bits: Arrays) -> Arrays:
+        masks, found = {name: mask_bits.kept(own) for name, own in bits.items()}, {}
+        for plan in given:
+            is_pruned = jnp.array([masks[name].mean() < 0.99 for name in plan.names]).all()
+            found |= {words: flag & is_pruned for words, flag in misfits(plan, masks).items()}
+        return found
 
-def tick(plans: dict[int, Plan], state: SparsityState) -> tuple[dict[int, Clock], SparsityState]:
-    """Counts one step. Returns the clock of each rule that may change its masks."""
-    step, clocks = optax.safe_increment(state.step), {}
-    rounds, targets, updated = state.rounds, state.targets, jnp.zeros_like(state.updated)
-    for i, plan in plans.items():
-        rule = plan.rule
-        if rule.update_mask is None:
-            continue
-        due = rule.updates.due(step)
-        level = rule.level(step, rounds[i] + rule.starts_sparse())
-        drop = None if rule.drop_fraction is None else rule.drop_fraction.at(step, rounds[i])
-        clocks[i] = Clock(step, state.seeds[i], level, drop, due, state.updated)
-        mine = due & (jnp.arange(len(rounds)) == i)
-        rounds, targets, updated = rounds + mine, jnp.where(mine, level, targets), updated | due
-    return clocks, state._replace(step=step, updated=updated, rounds=rounds, targets=targets)
-
-
-def rewire(
-    plans: dict[int, Plan],
-    clocks: dict[int, Clock],
-    weights: Arrays,
-    residuals: Arrays,
-    grads: Arrays,
-    codes: Arrays,
-) -> Arrays:
-    """The codes after a step on which at least one rule is due."""
-
-    def unchanged(names: list[str]) -> Arrays:
-        return {
-            n: mask_bits.encode(mask_bits.kept(codes[n]), mask_bits.kept(codes[n])) for n in names
-        }
-
-    result = dict(codes)
-    for i, clock in clocks.items():
-        change = functools.partial(next_codes, plans[i], clock, weights, residuals, grads, codes)
-        keep = functools.partial(unchanged, plans[i].names)
-        result.update(
-            change() if len(clocks) == 1 else jax.lax.cond(anywhere(clock.due), change, keep)
-        )
-    return result
-
-
-@jax.jit
-def _revived(weight: jax.Array, codes: jax.Array) -> jax.Array:
-    return jnp.any((weight != 0) & ~mask_bits.kept(codes))
-
-
-def _update(
-    rules: Sequence[Rule], grads: Arrays, state: SparsityState, weights: Arrays
-) -> tuple[Arrays, SparsityState]:
-    codes, residuals = arrays(state.codes), arrays(state.residual)
-    _states.check_fit(codes, weights)
-    plans = plans_for(rules, state, weights)
-    if not plans:
-        return grads, tick(plans, state)[1]
-
-    def revived() -> Arrays:
-        return {name: _revived(weights[name], codes[name]) for name in codes}
-
-    what = "pruned weights are not zero" + (", or ste has lost their values" if residuals else "")
-    ok, state = _check.check(state, revived, lambda: {n: weights[n] for n in residuals}, what)
-    clocks, state = tick(plans, state)
-    if clocks:
-        # Waiting for the check lets XLA change the codes in place.
-        codes = jax.lax.cond(
-            anywhere(state.updated if ok is None else state.updated & ok),
-            lambda codes: rewire(plans, clocks, weights, residuals, grads, codes),
-            lambda codes: codes,
-            codes,
-        )
-
-    passed = {}
-    for plan in plans.values():
-        for name in plan.names:
-            grad, active = grads[name], mask_bits.kept_on_entry(codes[name], state.updated)
-            if plan.rule.decay is None:
-                passed[name] = jnp.where(active, grad, 0)
-            elif isinstance(plan.rule.decay, float) and plan.rule.decay == 0:
-                # Always true. Reading the new codes lets XLA change the residual in place.
-                passed[name] = jnp.where(codes[name] <= mask_bits.BEFORE + mask_bits.NOW, grad, 0)
-            else:
-                pruned = jnp.where(active, 0, weights[name] + residuals[name])
-                passed[name] = grad + (plan.rule.decay * pruned).astype(grad.dtype)
-    state = state._replace(codes=put(state.codes, codes))
-    return _check.poisoned(passed, ok), state
+    given = [plan for plan in plans.values() if plan.rule.start_is_given]
+    flags = with_automatic_axes(inspect, bits, like=0) if given else {}
+    if faults := [w for w, flag in flags.items() if not isinstance(flag, jax.core.Tracer) and flag]:
+        raise ValueError(resuming.FIRST_MASKS.format(faults[0]))

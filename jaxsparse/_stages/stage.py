@@ -1,18 +1,53 @@
-"""What the three transformations share: their Optax interface, and taking parameters."""
+"""A stage as an Optax transformation, and how its states are found in `opt_state`."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse._core.filters import Filter, default_filter, matches, share_out
-from jaxsparse._core.sharding import sharded_as, with_automatic_axes
+from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import Arrays, PyTree, arrays, listing, put
-from jaxsparse._stages.states import mismatch
+from jaxsparse._core.xla import after
+from jaxsparse._stages import check
+from jaxsparse._stages.interface import is_stage
+from jaxsparse._stages.stored import mismatch
 
-Update = Callable[[Arrays, Any, Arrays], tuple[Arrays, Any]]
+
+class Stage:
+    """The first half of a step. A subclass gives `init` and `advance`."""
+
+    def __init__(self) -> None:
+        # Jitted, because its branches would otherwise compile anew on every eager call.
+        self._step = jax.jit(self._step_on_any_mesh)
+
+    def init(self, params: PyTree) -> Any:
+        """The first state."""
+        raise NotImplementedError
+
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
+        """The gradients to pass on, and the next state. `ok` is the result of the check."""
+        raise NotImplementedError
+
+    def update(self, updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> Any:
+        """Optax's `update`."""
+        weights, grads, names = weights_of(params), arrays(updates), state.taken()
+        if missing := [name for name in names if name not in grads]:
+            raise mismatch(f"it has an entry for {listing(missing)}, but there is no gradient")
+        grads, state = self._step({name: grads[name] for name in names}, state, weights)
+        return put(updates, grads), state
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        """The pair of `init` and `update`."""
+        return optax.GradientTransformationExtraArgs(self.init, self.update)
+
+    def _step_on_any_mesh(self, grads: Arrays, state: Any, weights: Arrays) -> Any:
+        def step(grads: Arrays, state: Any, weights: Arrays) -> tuple[Arrays, Any]:
+            ok, state = check.first_half(state, weights)
+            grads, state = self.advance(grads, state, weights, ok)
+            return check.poisoned(grads, ok), state
+
+        return with_automatic_axes(step, grads, state, weights, like=(grads, state))
 
 
 def weights_of(params: PyTree) -> Arrays:
@@ -30,41 +65,44 @@ def weights_of(params: PyTree) -> Arrays:
     return arrays(params)
 
 
-def optax_update(update: Update, held: Callable[[Any], PyTree]) -> Any:
-    """An Optax `update` from one that works on arrays by name.
-
-    It sees the gradients of the leaves of `held(state)`. It is jitted, because its branches
-    would otherwise compile anew on every eager call.
-    """
-
-    @jax.jit
-    def on_any_mesh(grads: Arrays, state: Any, weights: Arrays) -> tuple[Arrays, Any]:
-        return with_automatic_axes(update, grads, state, weights, like=(grads, state))
-
-    def update_fn(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> Any:
-        weights, grads, names = weights_of(params), arrays(updates), arrays(held(state))
-        if missing := [name for name in names if name not in grads]:
-            raise mismatch(f"it has an entry for {listing(missing)}, but there is no gradient")
-        grads, state = on_any_mesh({name: grads[name] for name in names}, state, weights)
-        return put(updates, grads), state
-
-    return update_fn
+def zeros_beside(weight: jax.Array) -> jax.Array:
+    """Zeros of the weight's shape and sharding, in float32 at least."""
+    return after(weight, jnp.zeros(weight.shape, jnp.promote_types(weight.dtype, "float32")))
 
 
-def take_again(
-    filters: Sequence[Filter], held: PyTree, weights: Arrays, dense: Sequence[bool] = (False,)
-) -> list[list[str]]:
-    """The names that each filter took at `init`. Refuses a state that holds other ones."""
-    names = sorted(arrays(held))
-    if len(filters) == 1 and callable(filters[0]) and filters[0] is not default_filter:
-        return [names]  # it may read the values, which are traced by now
-    taken = share_out([matches(chosen, weights) for chosen in filters])
-    expected = {name for own, skip in zip(taken, dense) if not skip for name in own}
-    if odd := expected ^ {*names}:
-        raise mismatch(f"they differ on whether param_filter takes {listing(sorted(odd))}")
-    return taken
+def stages_in(opt_state: PyTree) -> list[Any]:
+    """Every stage's state. There must be one, and no two of one kind may share a parameter."""
+    states = [node for node in jax.tree.leaves(opt_state, is_stage) if is_stage(node)]
+    if not states:
+        raise ValueError(
+            "opt_state holds no jaxsparse state. It comes after params, and is the state of a "
+            "chain with sparsify, selective_grad or compress in it; sparsify(None) gives a "
+            "dense baseline. To restore a checkpoint, give tx.init(params) as its target."
+        )
+    taken: dict[str, set[str]] = {}
+    for state in states:
+        names = state.taken().keys()
+        if twice := taken.setdefault(state.kind, set()) & names:
+            raise ValueError(
+                f"param_filter: two {state.kind} transformations both take "
+                f"{listing(sorted(twice))}. Give them filters that do not overlap."
+            )
+        taken[state.kind] |= names
+    return states
 
 
-def zero_residual(weight: jax.Array) -> jax.Array:
-    """Room for what `weight` cannot hold, in float32 at least."""
-    return sharded_as(weight, jnp.zeros(weight.shape, jnp.promote_types(weight.dtype, "float32")))
+def map_stages(function: Any, opt_state: PyTree) -> PyTree:
+    """`opt_state`, with `function` applied to each stage's state."""
+    return jax.tree.map(lambda x: function(x) if is_stage(x) else x, opt_state, is_leaf=is_stage)
+
+
+def facts_of(opt_state: PyTree, weights: Arrays) -> dict[str, dict[str, Any]]:
+    """What all stages' `describe` say of each parameter. `rule` counts through all of them."""
+    facts: dict[str, dict[str, Any]] = {}
+    first_rule = 0
+    for state in sorted(stages_in(opt_state), key=lambda state: -state.order):
+        for name, own in state.describe(weights).items():
+            number = {"rule": first_rule + own["rule"]} if "rule" in own else {}
+            facts[name] = facts.get(name, {}) | own | number
+        first_rule += 0 if state.sparsity is None else len(state.sparsity.rules())
+    return facts

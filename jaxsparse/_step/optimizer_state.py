@@ -1,98 +1,91 @@
-"""Holding the optimizer's own state to the masks, and checking its place in the chain."""
+"""Keeping the optimizer's own state in step with the masks, and leaving all other state alone."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._core.sharding import anywhere
-from jaxsparse._core.trees import Arrays, arrays, listing, put
-from jaxsparse._stages.opt_state import (
-    NOT_MOMENTS,
-    WEIGHT_COPIES,
-    Survey,
-    claimed,
-    sparsity_of,
-)
-from jaxsparse._stages.states import (
-    CompactState,
-    SparsityState,
-    read_settings,
-)
-from jaxsparse._step.weights import Hold
+from jaxsparse._core.trees import Arrays
+from jaxsparse._core.xla import after
+from jaxsparse._numerics import mask_bits
+from jaxsparse._stages import optimizer_arrays as roles
+from jaxsparse._stages.optimizer_arrays import OptimizerArrays
+from jaxsparse._stages.sparsity_state import Mask, masks_are_new
+from jaxsparse._step.new_weights import Constraints
+
+_RESET = (roles.MOMENT, roles.UNKNOWN, roles.DIVISOR, roles.ORIGIN, roles.REFERENCE)
 
 
-def may_be_stale(states: list[SparsityState]) -> jax.Array:
-    """Whether a pruned position may hold something: masks are new, or have just changed."""
-    flags = (jnp.logical_or(state.updated, jnp.less_equal(state.step, 1)) for state in states)
-    return anywhere(functools.reduce(jnp.logical_or, flags))
+def reset_moments(
+    state: OptimizerArrays, constraints: Constraints, weights: Arrays
+) -> dict[int, jax.Array]:
+    """New values, by place, in which pruned and newly grown weights have no past.
 
-
-def clear_moments(survey: Survey, holds: dict[str, Hold], weights: Arrays) -> None:
-    """Zeroes the moments of pruned and of newly grown weights."""
-    states = [state for _, state in survey.states() if isinstance(state, SparsityState)]
-    names = {name for state in states for name in claimed(state) if holds[name].pruned is None}
-    moments = {
-        i: {name: leaf for name, leaf in survey.copies(i, weights).items() if name in names}
-        for i in survey.mirrors
-        if survey.field(i) not in NOT_MOMENTS + WEIGHT_COPIES
+    State that comes ahead of the sparsifier in the chain sees dense gradients, and is left alone.
+    """
+    masks: dict[str, tuple[int, Any]] = {}
+    for name, own in constraints.items():
+        for place, each in own.items():
+            if isinstance(each, Mask) and each.residual is None:
+                masks[name] = place, each
+    slots = {
+        i: slot
+        for i, slot in state.others()
+        if slot.name in masks and slot.is_entrywise(weights) and slot.role in _RESET
+        if not state.chained(i, masks[slot.name][0])
     }
-    if not any(moments.values()):
-        return
+    if not slots:
+        return {}
 
-    def clear(moments: dict[int, Arrays]) -> dict[int, Arrays]:
-        # Reading the new weights orders this after their update, or XLA would copy the moments.
-        live = {name: holds[name].keep() | (jnp.abs(weights[name]) > 0) for name in names}
-        return {
-            i: {n: jnp.where(live[n], m, 0) for n, m in own.items()} for i, own in moments.items()
-        }
+    def reset(values: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        results = {}
+        for i, slot in slots.items():
+            mask, weight = masks[str(slot.name)][1], weights[str(slot.name)]
+            # The update of the weights reads the moments, so this has to wait for it.
+            results[i] = _reset(values[i], slot.role, mask, after(weight, mask.keep), weight)
+        return results
 
-    for i, cleared in jax.lax.cond(may_be_stale(states), clear, lambda m: m, moments).items():
-        survey.nodes[i] = put(survey.nodes[i], cleared)
-
-
-def hold_weight_copies(survey: Survey, holds: dict[str, Hold], weights: Arrays) -> None:
-    for i in survey.mirrors:
-        if survey.field(i) not in WEIGHT_COPIES:
-            continue
-        copies = {n: copy for n, copy in survey.copies(i, weights).items() if n in holds}
-        for name, copy in copies.items():
-            hold = holds[name]
-            if hold.pruned is not None:
-                raise ValueError(
-                    f"ste hides pruned weights of {name!r} from the optimizer, but a schedule-free "
-                    "optimizer must see them. Choose another optimizer or algorithm."
-                )
-            if hold.trainable is not None:
-                copy = jnp.where(hold.trainable, copy, weights[name].astype(copy.dtype))
-            copies[name] = copy if hold.codes is None else jnp.where(hold.keep(), copy, 0)
-        survey.nodes[i] = put(survey.nodes[i], copies)
+    stages = [stage for _, stage in state.stages() if stage.sparsity is not None]
+    values = {i: slot.value for i, slot in slots.items()}
+    return jax.lax.cond(masks_are_new(stages), reset, lambda same: same, values)
 
 
-def check_chain(survey: Survey, weights: Arrays) -> None:
-    """Refuses a chain in which masks could not do their job."""
-    for place, state in survey.states():
-        if not isinstance(state, SparsityState | CompactState):
-            continue
-        rules, masked = read_settings(sparsity_of(state).settings)["rules"], claimed(state)
-        changing = any(rule["algorithm"] not in ("static", "dense") for rule in rules)
-        if changing and survey.is_flattened(weights):
-            raise ValueError(
-                "The optimizer keeps one flat vector of moments, in which those of pruned weights "
-                "cannot be found. Remove optax.flatten."
-            )
-        for i in survey.mirrors:
-            names = [n for n, leaf in arrays(survey.nodes[i]).items() if n in masked and leaf.ndim]
-            if not names:
-                continue
-            if survey.chained(i, place) and any(rule.get("ranks_gradients") for rule in rules):
-                raise ValueError(
-                    f"sparsify comes after an optimizer, so it would rank the updates of "
-                    f"{listing(names)} in place of their gradients. Put it first: "
-                    "optax.chain(sparsify(...), optimizer)."
-                )
-            if survey.chained(place, i) and survey.field(i) == "acc_grads" and changing:
-                raise ValueError(
-                    "sparsify is outside MultiSteps, so it would count and rank micro-batches. "
-                    "Put it inside: optax.MultiSteps(optax.chain(sparsify(...), optimizer), k)."
-                )
+def _reset(value: Any, role: str, mask: Mask, keep: jax.Array, weight: jax.Array) -> jax.Array:
+    if role == roles.DIVISOR:  # a typical value, since a zero would make the next step huge
+        return jnp.where(keep, value, jnp.mean(value, where=keep | ~keep.any()))
+    if role != roles.UNKNOWN:
+        return jnp.where(keep, value, 0)
+    is_moment, at_rest = _evidence(value, mask_bits.kept_on_entry(mask.bits, mask.updated), weight)
+    return jnp.where(keep | ~is_moment, value, at_rest)
+
+
+@jax.jit
+def _evidence(value: jax.Array, active: jax.Array, weight: jax.Array) -> tuple[Any, Any]:
+    """Whether a user's array behaves as a moment does, and what it holds for a pruned weight.
+
+    A moment gets no gradient at pruned weights, so there it holds one value, or next to nothing.
+    Stored weights, and what was gathered from dense gradients, do neither. Weights are also told
+    by their likeness to the present ones, which is all there is to go by in a dense model.
+    """
+    wide = value.astype(jnp.float32)
+    lowest = jnp.min(wide, where=~active, initial=jnp.inf)
+    highest = jnp.max(wide, where=~active, initial=-jnp.inf)
+    kept, weight = jnp.where(active, wide, 0), weight.astype(jnp.float32)
+    size, weight_size, distance = (jnp.sum(x * x) for x in (kept, weight, kept - weight))
+    has_faded = jnp.maximum(-lowest, highest) <= 0.01 * jnp.sqrt(size / active.sum(dtype=float))
+    is_like_weights = distance < jnp.sqrt(size) * jnp.sqrt(weight_size)
+    is_moment = ((lowest == highest) | has_faded) & ~is_like_weights
+    return is_moment, jnp.where(lowest == highest, lowest, 0).astype(value.dtype)
+
+
+def restrict_copies(
+    state: OptimizerArrays, constraints: Constraints, weights: Arrays
+) -> dict[int, jax.Array]:
+    """New values, by place, for the copies from which evaluation weights are made."""
+    copies = {}
+    for i, slot in state.others():
+        if slot.name in constraints and slot.is_entrywise(weights) and slot.role == roles.EVALUATED:
+            copies[i] = slot.value
+            for each in constraints[slot.name].values():
+                copies[i] = each.restrict_copy(copies[i], weights[slot.name])
+    return copies

@@ -12,9 +12,8 @@ from jaxsparse._core.options import OptionError, within
 from jaxsparse._core.trees import PyTree
 from jaxsparse._stages.algorithms import ALGORITHMS
 from jaxsparse._stages.compression import compress
-from jaxsparse._stages.opt_state import states_in
 from jaxsparse._stages.selective_grad import selective_grad
-from jaxsparse._stages.sparsity import Sparsifier
+from jaxsparse._stages.stage import stages_in
 from jaxsparse._tools.config_files import check_size, read_config
 from jaxsparse._tools.paths import local_path
 from jaxsparse._tools.sparsify import RULE_KEYS, sparsify
@@ -55,16 +54,13 @@ def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
         for path, stage in stages:
             with within(source, ": "), within(path):
                 states.append(stage.init(params))
-        return tuple(states_in(states)) if len(states) > 1 else states[0]
+        return tuple(stages_in(states)) if len(states) > 1 else states[0]
 
     if len(stages) > 1:
         chain = optax.chain(*(stage for _, stage in stages))
         return optax.GradientTransformationExtraArgs(init, chain.update)
     # One stage stays itself, so `compact` takes it and checkpoints move to and from `sparsify`.
-    only = stages[0][1]._replace(init=init)
-    if isinstance(only, Sparsifier):
-        only.rules = stages[0][1].rules
-    return only
+    return stages[0][1]._replace(init=init)
 
 
 def _child(parent: dict[str, Any], key: str) -> dict[str, Any]:

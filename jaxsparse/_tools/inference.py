@@ -14,7 +14,7 @@ from jax.extend import core
 from jaxsparse._core import options as _options
 from jaxsparse._core.compat import bind
 from jaxsparse._core.filters import FilterSpec, parse_filter, select
-from jaxsparse._core.layouts import layout_of
+from jaxsparse._core.layout_options import parse_layout
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import PyTree, arrays, listing, named, put
 from jaxsparse._products.slabs import Slabs, bcsr, slabs
@@ -59,10 +59,10 @@ def to_sparse(
       10
     """
     weights, least = arrays(params), _options.fraction("min_sparsity", min_sparsity)
-    (names,) = select([parse_filter(param_filter)], weights)
+    names = select(parse_filter(param_filter), weights)
     kernels, most = {}, 0.0
     for name in (name for name in names if weights[name].ndim == 2):
-        inputs = layout_of(name, weights, _options.optional_integer("axis", axis)).inputs
+        inputs = parse_layout(axis=axis).resolve([name], weights)[name].inputs
         dense = np.moveaxis(np.asarray(weights[name]), inputs, 1)
         sparsity = 1 - np.count_nonzero(dense) / dense.size
         most = max(most, sparsity)

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 
 from jaxsparse._core.trees import Arrays, PyTree
 from jaxsparse._numerics import mask_bits
-from jaxsparse._stages.opt_state import dense_codes, sparsity_of, states_in
-from jaxsparse._stages.states import CompactState, SparsityState, read_settings
+from jaxsparse._stages.stage import stages_in
 
 
 def _sparsity_states(opt_state: PyTree) -> list[Any]:
-    return [s for s in states_in(opt_state) if isinstance(s, SparsityState | CompactState)]
+    return [state for state in stages_in(opt_state) if state.sparsity is not None]
 
 
 def masks(opt_state: PyTree) -> Arrays:
@@ -31,7 +30,7 @@ def masks(opt_state: PyTree) -> Arrays:
       [[False, True]]
     """
     states = _sparsity_states(opt_state)
-    return {n: mask_bits.kept(codes) for state in states for n, codes in dense_codes(state).items()}
+    return {n: mask_bits.kept(bits) for state in states for n, bits in state.bits().items()}
 
 
 def metrics(opt_state: PyTree) -> Arrays:
@@ -59,16 +58,16 @@ def metrics(opt_state: PyTree) -> Arrays:
 def _metrics(states: list[Any]) -> Arrays:
     result, pruned, changed, size, index = {}, jnp.float32(0), jnp.float32(0), 0, 0
     for state in states:
-        sparsity = sparsity_of(state)
-        for i, rule in enumerate(read_settings(sparsity.settings)["rules"]):
+        sparsity = state.sparsity
+        for i, rule in enumerate(sparsity.rules()):
             result[f"sparsity/target/{index}_{rule['algorithm']}"] = sparsity.targets[i]
             index += 1
         # `compact` has no slot for a dropped weight, but it drops as many as it grows.
-        factor = 2 if isinstance(state, CompactState) else 1
-        for name, codes in dense_codes(state).items():
-            zeros = mask_bits.tally(~mask_bits.kept(codes))
-            result[f"sparsity/actual/{name}"] = zeros / float(max(codes.size, 1))
-            pruned, size = pruned + zeros, size + codes.size
-            changed += factor * mask_bits.tally(mask_bits.changed(codes))
+        factor = 1 if sparsity is state else 2
+        for name, bits in state.bits().items():
+            zeros = mask_bits.tally(~mask_bits.kept(bits))
+            result[f"sparsity/actual/{name}"] = zeros / float(max(bits.size, 1))
+            pruned, size = pruned + zeros, size + bits.size
+            changed += factor * mask_bits.tally(mask_bits.changed(bits))
     whole = float(max(size, 1))
     return result | {"sparsity/total": pruned / whole, "sparsity/changed": changed / whole}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxsparse._core.filters import FilterSpec, parse_filter, select
-from jaxsparse._core.layouts import layout_of
+from jaxsparse._core.layout_options import LayoutOptions
 from jaxsparse._core.trees import PyTree
 from jaxsparse._tools.metrics import masks
 
@@ -37,13 +37,13 @@ def plot_masks(opt_state: PyTree, param_filter: FilterSpec = "*") -> "Figure":
     found = masks(opt_state)
     if not found:
         raise ValueError("opt_state has no masks to draw. Give sparsify a level.")
-    (names,) = select([parse_filter(param_filter)], found)
+    names = select(parse_filter(param_filter), found)
     shown = names[:_MOST_PANELS]
     columns, rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
     figure = pyplot.figure(figsize=(3.4 * columns, 3.2 * rows), layout="constrained")
     for i, name in enumerate(shown):
         mask, axes = np.asarray(found[name]), figure.add_subplot(rows, columns, i + 1)
-        matrix = np.atleast_2d(mask.reshape(layout_of(name, found).view))
+        matrix = np.atleast_2d(mask.reshape(LayoutOptions().resolve([name], found)[name].view))
         outputs_first = name.split(".")[-1] == "weight"
         matrix = matrix.reshape((len(matrix), -1) if outputs_first else (-1, matrix.shape[-1]))
         extent = (0, matrix.shape[1], matrix.shape[0], 0)

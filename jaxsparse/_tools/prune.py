@@ -6,9 +6,10 @@ from typing import Any
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import PyTree, arrays
 from jaxsparse._masks import scores as _scores
-from jaxsparse._masks.rule import NEVER, Chooser, Rule
-from jaxsparse._stages.sparsity import initial_state
-from jaxsparse._stages.states import check_fit
+from jaxsparse._masks.algorithm import Algorithm, Chooser
+from jaxsparse._masks.rule import NEVER, Rule
+from jaxsparse._stages.sparsity import Sparsity
+from jaxsparse._stages.stored import check_fit
 from jaxsparse._step.api import apply_masks
 from jaxsparse._tools.sparsify import rules_of
 
@@ -44,7 +45,7 @@ def prune(
     gradients = arrays(grads)
     check_fit(gradients, arrays(params))
     rules = [_one_shot(rule, score) for rule in rules_of(spec, options)]
-    return apply_masks(params, initial_state(rules, params, gradients))[0]
+    return apply_masks(params, Sparsity(rules).init(params, gradients))[0]
 
 
 def _one_shot(rule: Rule, score: str | Chooser | None) -> Rule:
@@ -52,5 +53,11 @@ def _one_shot(rule: Rule, score: str | Chooser | None) -> Rule:
         raise OptionError("sparsity", "is a schedule, but prune acts once. Give a number.")
     if score is not None and rule.init_method is not None:
         raise OptionError("score", f"{score!r} and init_method both choose the mask. Give one.")
-    start = rule.init_method if score is None else _scores.parse_score(score)
-    return dataclasses.replace(rule, init_method=start, default_init="topk", updates=NEVER)
+    if rule.is_dense:
+        return rule
+    scored = _scores.with_score(Algorithm("prune"), "magnitude" if score is None else score)
+    if scored.track is not None:
+        raise OptionError("score", f"{score!r} adds up over a run, but prune acts once.")
+    assert scored.update_mask is not None
+    algorithm = Algorithm("prune", first_mask=scored.update_mask, scores=scored.scores)
+    return dataclasses.replace(rule, algorithm=algorithm, updates=NEVER, drop_fraction=None)

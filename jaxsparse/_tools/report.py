@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._core.filters import default_filter
-from jaxsparse._core.layouts import Layout, layout_of
+from jaxsparse._core.default_filter import weight_matrices
+from jaxsparse._core.layout_options import parse_layout
+from jaxsparse._core.layouts import Layout, transposed
 from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import PyTree, arrays
-from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.counts import count_type, counting_to
-from jaxsparse._stages.opt_state import claimed, dense_codes, sparsity_of, states_in
-from jaxsparse._stages.states import CompressionState, SelectiveGradState, check_fit, read_settings
+from jaxsparse._stages.stage import facts_of
 from jaxsparse._tools.inference import densified
 from jaxsparse._tools.table import Report, Row
 
@@ -40,63 +39,46 @@ def report(params: PyTree, opt_state: PyTree = None, *, axis: int | None = None)
     """
     weights = arrays(densified(params))
     facts: dict[str, dict[str, Any]] = {name: {} for name in weights}
-    first_rule = 0
-    for state in [] if opt_state is None else states_in(opt_state):
-        if isinstance(state, SelectiveGradState):
-            check_fit(claimed(state), weights)
-            for name, mask in claimed(state).items():
-                facts[name]["trainable"] = mask
-        elif isinstance(state, CompressionState):
-            check_fit(claimed(state), weights)
-            for name in claimed(state):
-                facts[name] = read_settings(state.settings) | facts[name]
-        else:
-            codes, sparsity = dense_codes(state), sparsity_of(state)
-            check_fit(codes, weights)
-            rules, targets = read_settings(sparsity.settings)["rules"], sparsity.targets.tolist()
-            for name, i in zip(sorted(codes), sparsity.owners.tolist()):
-                facts[name] |= rules[i]
-                facts[name] |= {"codes": codes[name], "target": targets[i], "index": first_rule + i}
-            first_rule += len(rules)
+    facts |= {} if opt_state is None else facts_of(opt_state, weights)
+    guessed = parse_layout(axis=axis).resolve(weight_matrices(weights), weights)
 
     counts = {}
     for name, weight in weights.items():
-        own, layout = facts[name], None
-        if weight.ndim >= 2 and (own or default_filter(name, weight)):
-            layout = layout_of(name, weights, own.get("axis", axis), own.get("stacked_axes"))
+        own = facts[name]
+        layout = own.get("layout", guessed.get(name)) if weight.ndim >= 2 else None
         if jnp.issubdtype(weight.dtype, jnp.number) or weight.dtype == bool:  # not a PRNG key
             with counting_to(weight.size):
-                counts[name] = _count(weight, own.get("codes"), own.get("trainable"), layout)
+                counts[name] = _count(weight, own.get("mask"), own.get("trainable"), layout)
     counts = jax.device_get(counts)
     return Report([_row(n, weights[n].shape, facts[n], counts[n]) for n in weights if n in counts])
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _count(weight: jax.Array, codes: Any, trainable: Any, layout: Layout | None) -> dict[str, Any]:
-    def flags(weight: jax.Array, codes: Any, trainable: Any) -> dict[str, jax.Array]:
+def _count(weight: jax.Array, mask: Any, trainable: Any, layout: Layout | None) -> dict[str, Any]:
+    def flags(weight: jax.Array, mask: Any, trainable: Any) -> dict[str, jax.Array]:
         alive = weight != 0
         found = {"zeros": ~alive}
         if trainable is not None:
             found["trainable"] = trainable
-        if codes is not None:
+        if mask is not None:
             found |= {
-                "pruned": ~mask_bits.kept(codes),
-                "violations": alive & ~mask_bits.kept(codes),
+                "pruned": ~mask,
+                "violations": alive & ~mask,
             }
-            alive &= mask_bits.kept(codes)
+            alive &= mask
         if layout is not None:
             inputs = [i for i in range(layout.stacked, len(layout.view)) if i != layout.outputs]
-            found["dead"] = ~alive.reshape(layout.view).any(tuple(inputs))
+            found["dead"] = ~transposed(alive, layout.order).reshape(layout.view).any(tuple(inputs))
         return {key: flag.sum(dtype=count_type(weight.size)) for key, flag in found.items()}
 
-    return with_automatic_axes(flags, weight, codes, trainable, like=0)
+    return with_automatic_axes(flags, weight, mask, trainable, like=0)
 
 
 def _row(name: str, shape: tuple[int, ...], facts: dict[str, Any], counts: dict[str, Any]) -> Row:
     size, rule, target = max(math.prod(shape), 1), "dense", None
-    if "codes" in facts:
+    if "mask" in facts:
         words = [facts.get(key) for key in ("algorithm", "pattern", "distribution")]
-        rule = f"{facts['index']}: {' '.join(filter(None, words))}"
+        rule = f"{facts['rule']}: {' '.join(filter(None, words))}"
         # Where layers differ in level, a parameter's own target is whatever its mask was given.
         uneven = "distribution" in facts or "ignores_level" in facts
         target = int(counts["pruned"]) / size if uneven else facts["target"]

@@ -64,7 +64,7 @@ def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
     if _options.is_mapping(spec) and "groups" not in (entries := _entries(spec)):
         spec, overrides = entries | overrides, {}  # a lone rule, to which the options belong
     rules = _rules(spec, {}, overrides)
-    return rules if any(rule.algorithm != "dense" for rule in rules) else []
+    return rules if any(not rule.is_dense for rule in rules) else []
 
 
 def _is_config(spec: Any) -> bool:

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._core.trees import PyTree, arrays, listing, name_of, named, put, unboxed
-from jaxsparse._stages.opt_state import states_in
-from jaxsparse._stages.states import CompressionState, codecs_of
+from jaxsparse._stages.stage import facts_of
 from jaxsparse._tools import file_index
 from jaxsparse._tools.atomic import write_atomically
 from jaxsparse._tools.file_index import Index, WrongFile
@@ -48,10 +47,9 @@ def save(path: str | os.PathLike[str], params: PyTree, opt_state: PyTree = None)
 
     target, params = _file(path), densified(params)
     _refuse_model_folder(target)
-    leaves, codecs = _savable(params, "params"), {}
-    for state in [] if opt_state is None else states_in(opt_state):
-        if isinstance(state, CompressionState):
-            codecs.update(codecs_of(state, arrays(params)))
+    leaves = _savable(params, "params")
+    facts = {} if opt_state is None else facts_of(opt_state, arrays(params))
+    codecs = {name: own["codec"] for name, own in facts.items() if "codec" in own}
     paths = {name_of(keys): unboxed(keys) for keys, _ in jax.tree.leaves_with_path(params)}
 
     tensors, index, off_grid = {}, {}, []

@@ -84,7 +84,13 @@ def nnx_model():
     # flax.nnx 0.12.12 cannot be imported with JAX 0.12.2.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
-    return nnx, nnx.Dict(
+
+    class Layers(nnx.Module):
+        def __init__(self, **layers):
+            for name, layer in layers.items():
+                setattr(self, name, layer)
+
+    return nnx, Layers(
         embed=nnx.Embed(5, 8, rngs=rngs),
         conv=nnx.Conv(8, 8, 3, rngs=rngs),
         norm=nnx.LayerNorm(8, rngs=rngs),

@@ -10,6 +10,12 @@ from jaxsparse import compress, dynamic, gmp, group, prune, rigl, selective_grad
 
 EVERY = {"freq": 1}
 AT_CONSTRUCTION = [
+    (lambda: static(0.5, layout="ix"), r"layout: got 'ix'"),
+    (lambda: static(0.5, layout="io", axis=0), r"layout: 'io' names every axis"),
+    (lambda: static(0.5, pattern="fan_in", distribution="global"), r"Use 'uniform' or 'erk'"),
+    (lambda: gmp([0, 0.5], score="movement", track=abs), r"track: .*both set layer.state"),
+    (lambda: gmp([0, 0.5], track=0.9), r"track: got 0.9"),
+    (lambda: gmp([0, 0.5], score={}), r"score: got a dict with no arrays"),
     (lambda: sparsify(90), r"sparsity: got 90.*write 0.9"),
     (lambda: sparsify(-0.1), r"sparsity: got -0.1"),
     (lambda: sparsify(jnp.array(90.0)), r"sparsity: got 90"),
@@ -65,7 +71,7 @@ AT_CONSTRUCTION = [
     (lambda: sparsify(), r"spec: is missing"),
     (
         lambda: prune({"weight": jnp.ones((8, 4)), "bias": jnp.ones(4)}, pattern="2:4"),
-        r"axis: is not given, so 'weight'.*axis=0",
+        r"layout: is not given.*'weight'.*jaxsparse.layouts.*layout='io'",
     ),
     (lambda: selective_grad().init({"kernel": jnp.ones((4, 1))}), r"'kernel'.*has only one"),
     (lambda: static(0.5, param_filter="*").init({"n": jnp.arange(4)}), r"'n', which is int32"),
@@ -76,6 +82,13 @@ AT_CONSTRUCTION = [
     ),
 ]
 AT_INIT = [
+    (static(0.5, param_filter=["a.kernel", "c.*"]), r"'c.\*' selects no parameter"),
+    (group({"*.kernel": static(0.5), "a.kernel": static(0.2)}), r"'a.kernel' has no effect"),
+    (group(static(0.5), {"a.*": None}), r"'a.\*' has no effect"),
+    (static(0.995), r"0.995 keeps no weight at all of 'b.kernel'"),
+    (static(0.5, layout="sio"), r"layout: 'sio' has 3 letters, but 'a.kernel'"),
+    (static(0.5, layout={"c.*": "io"}), r"layout: 'c.\*' matches no parameter"),
+    (gmp([0, 0.5], score={"a.kernel": jnp.ones((16, 8))}), r"score: has no scores for 'b.kernel'"),
     (static(0.5, param_filter="a.kernal"), r"selects no parameter.*nearest names are 'a.kernel'"),
     (compress("mx8", "*.weight"), r"selects no parameter"),
     (selective_grad("*.weight"), r"selects no parameter"),
@@ -94,6 +107,10 @@ AT_INIT = [
     (jaxsparse.enforce(optax.adam(1.0)), r"holds no jaxsparse state"),
 ]
 IN_A_STEP = [
+    (dynamic(lambda layer: layer.state, 0.5, track=lambda layer: 1), r"track: returned int"),
+    (optax.chain(rigl(0.5, EVERY), optax.apply_every(2), optax.sgd(1.0)), r"ahead of apply_every"),
+    (optax.chain(optax.adam(1.0), dynamic(lambda x: x.grads, 0.5)), r"comes after an optimizer"),
+    (optax.chain(optax.adam(1.0), gmp([0, 0.5], score="movement")), r"comes after an optimizer"),
     (optax.chain(optax.adam(1.0), rigl(0.5, EVERY)), r"comes after an optimizer"),
     (optax.named_chain(("z", optax.adam(1.0)), ("a", rigl(0.5, EVERY))), r"after an optimizer"),
     (optax.chain(rigl(0.5, EVERY), optax.MultiSteps(optax.adam(1.0), 2)), r"outside MultiSteps"),
@@ -135,12 +152,3 @@ def test_update_needs_params(tx):
 def test_swapped_arguments():
     with pytest.raises(ValueError, match=r"\(params, updates, opt_state\)"):
         jaxsparse.apply_updates(mlp(), {"c": jnp.ones(2)}, static(0.5).init(mlp()))
-
-
-def test_likely_mistakes_warn():
-    with pytest.warns(UserWarning, match=r"'c.\*' selects no parameter"):
-        static(0.5, param_filter=["a.kernel", "c.*"]).init(mlp())
-    with pytest.warns(UserWarning, match="'a.kernel' has no effect"):
-        group({"*.kernel": static(0.5), "a.kernel": static(0.2)}).init(mlp())
-    with pytest.warns(UserWarning, match=r"'a.\*' has no effect"):
-        group(static(0.5), {"a.*": None}).init(mlp())

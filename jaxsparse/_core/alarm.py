@@ -1,0 +1,74 @@
+"""Stopping a compiled program with a message."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jaxsparse._core.compat import callbacks_block_the_cache
+from jaxsparse._core.sharding import mesh_of
+from jaxsparse._core.xla import anywhere, device_count
+
+
+def require_none(
+    faults: Mapping[str, jax.Array], message: str, spare_cache: bool = False
+) -> jax.Array:
+    """Raises at run time if a fault is flagged, with the flagged keys at the `{}` of `message`.
+
+    Returns whether all is well, since the error cannot always be raised: a runtime may swallow it,
+    an exported program cannot call back, and with `spare_cache` neither does one that would
+    otherwise miss the persistent compilation cache. The caller then turns its results to NaN.
+    """
+    flags = jnp.array(list(faults.values()), bool)
+    options = {"names": tuple(faults), "message": message, "spare_cache": spare_cache}
+    return jax.lax.cond(
+        anywhere(flags.any()),
+        lambda: _alarm.bind(flags, mesh=mesh_of(flags), **options),
+        lambda: jnp.bool(True),
+    )
+
+
+def _raise(flags: np.ndarray, names: tuple[str, ...], message: str) -> Any:
+    faulty = [name for name, flag in zip(names, np.asarray(flags)) if flag]
+    more = f" and {len(faulty) - 5} more" if len(faulty) > 5 else ""
+    raise RuntimeError("jaxsparse: " + message.replace("{}", "; ".join(faulty[:5]) + more))
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, flags: Any, *, mesh: Any, spare_cache: bool, **text: Any
+) -> Any:
+    exporting = context.module_context.lowering_parameters.for_export
+    if exporting or (spare_cache and callbacks_block_the_cache()):
+        return [mlir.ir_constant(np.False_)]
+
+    def call(flags: jax.Array) -> jax.Array:
+        result = jax.ShapeDtypeStruct((), bool)
+        return jax.pure_callback(functools.partial(_raise, **text), result, flags)
+
+    # A callback runs on one device, and the others would wait for it in their next collective.
+    # Under `shard_map` it runs on all of them, so that they raise together.
+    devices = device_count(context) or 1
+    if mesh is None and devices > 1:
+        mesh = AbstractMesh((devices,), ("devices",))
+    if mesh is not None and not mesh.are_all_axes_manual:
+        axes, whole = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
+        call = jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes)
+    return mlir.lower_fun(call, multiple_results=False)(context, flags)
+
+
+def _batch(inputs: list[jax.Array], axes: list[int], **options: Any) -> tuple[jax.Array, None]:
+    return _alarm.bind(inputs[0].any(axes[0]), **options), None
+
+
+# A primitive, because only its lowering knows the devices, and whether the program is exported.
+_alarm = Primitive("jaxsparse_alarm")
+_alarm.def_impl(lambda flags, names, message, **_: _raise(flags, names, message))
+_alarm.def_abstract_eval(lambda flags, **_: jax.core.ShapedArray((), np.bool_))
+batching.primitive_batchers[_alarm] = _batch
+mlir.register_lowering(_alarm, _lower)

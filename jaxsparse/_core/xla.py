@@ -1,0 +1,81 @@
+"""Workarounds for XLA, each under a name, so that the maths elsewhere reads as maths.
+
+A step is cheap only while XLA updates weights, moments and masks in place. It copies a buffer
+whenever it cannot prove that every reader of the old values runs before the writer of the new
+ones. `tests/core/test_xla.py` has a test that fails without each of these.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxsparse._core.trees import PyTree
+
+
+def unfused(function: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
+    """`function(value)`, with nothing fused into it or out of it.
+
+    The call stands in a branch that is always taken, so its result reuses the buffers of `value`.
+    A plain `optimization_barrier` would not do: it is gone before the CPU compiler fuses.
+    """
+    return jax.lax.cond(jax.lax.optimization_barrier(True), function, lambda same: same, value)
+
+
+def computed_once(value: jax.Array) -> jax.Array:
+    """`value`, which XLA stores in place of computing it again for each reader.
+
+    It repeats a cheap sum inside every kernel that reads it, which keeps the old weights and
+    residuals alive while the new ones are written. It never repeats a division.
+    """
+    return value / jax.lax.optimization_barrier(jnp.float32(1)).astype(value.dtype)
+
+
+def after(first: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, made to read the same entry of `first`, which orders the two and shards them alike.
+
+    The condition is always true, but XLA does not work that out.
+    """
+    if jnp.issubdtype(first.dtype, jnp.floating):
+        always = (first == first) | (first != first)
+    else:
+        always = first != jnp.iinfo(first.dtype).max  # mask bits are never all set
+    return jnp.where(always, value, jnp.zeros_like(value))
+
+
+_one_device = Primitive("jaxsparse_one_device")
+_one_device.def_impl(lambda: np.True_)
+_one_device.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
+mlir.register_lowering(
+    _one_device, lambda context: [mlir.ir_constant(np.bool_(device_count(context) == 1))]
+)
+
+
+def device_count(context: mlir.LoweringRuleContext) -> int | None:
+    """For how many devices a program is being lowered. None inside `shard_map`."""
+    return getattr(context.module_context.axis_context, "num_devices", None)
+
+
+def on_one_device() -> jax.Array:
+    """Whether the enclosing program is compiled for one device. A constant to the compiler.
+
+    A program that gets its mesh from `jit(in_shardings=...)` shows none while it is traced.
+    """
+    return _one_device.bind()
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flag: jax.Array) -> jax.Array:
+    """`flag`, or under `vmap` whether any member has it set.
+
+    A `cond` on a batched flag runs both branches, and so would rank the weights on every step.
+    """
+    return flag
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
+    return anywhere(jnp.any(flag)), False

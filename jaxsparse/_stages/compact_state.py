@@ -1,0 +1,68 @@
+"""The state of `compact`, and how its packed updates reach the weights."""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from jaxsparse._core.sharding import mesh_of
+from jaxsparse._core.trees import Arrays, PyTree, arrays
+from jaxsparse._numerics.packing import PackedUpdate, add_at, unpack
+from jaxsparse._stages.sparsity_state import MaskedState, masks_are_new
+from jaxsparse._stages.stored import Settings, read_settings
+
+
+class _Fields(NamedTuple):
+    shapes: Settings
+    sparsity: Any  # its `codes` are packed
+    indices: PyTree
+    inner_state: optax.OptState
+
+
+class CompactState(_Fields, MaskedState):  # type: ignore[misc]
+    """Its mask bits and moments have one entry for each kept weight."""
+
+    __slots__ = ()
+
+    @property
+    def settled(self) -> Any:  # type: ignore[override]
+        return self.sparsity.settled
+
+    @property
+    def checksum(self) -> Any:  # type: ignore[override]
+        return self.sparsity.checksum
+
+    def replace(self, **values: Any) -> Any:
+        return self._replace(sparsity=self.sparsity.replace(**values))
+
+    def dense_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape of each masked parameter."""
+        shapes = read_settings(self.shapes)
+        return {name: jax.ShapeDtypeStruct(tuple(shapes[name]), bool) for name in self.taken()}
+
+    def bits(self) -> Arrays:
+        return self._unpack(self.taken())
+
+    def unpacked(self, updates: dict[str, Any]) -> Arrays:
+        return self._unpack(self._packed(updates))
+
+    def apply_alone(self, weights: Arrays, updates: dict[str, Any]) -> Arrays:
+        """Touches only the kept weights, except on the first step and on update steps."""
+        indices, packed = arrays(self.indices), self._packed(updates)
+        if not packed or mesh_of(weights) is not None:  # a flat scatter would reshard a weight
+            return {}
+        moved = {name: add_at(weights[name], indices[name], step) for name, step in packed.items()}
+
+        def prune(moved: Arrays) -> Arrays:
+            masks = self.constraints(weights)
+            return {name: masks[name].project(weight, None) for name, weight in moved.items()}
+
+        return jax.lax.cond(masks_are_new([self]), prune, lambda same: same, moved)
+
+    def _packed(self, updates: dict[str, Any]) -> Arrays:
+        own = {name: updates.get(name) for name in self.taken()}
+        return {name: step.values for name, step in own.items() if isinstance(step, PackedUpdate)}
+
+    def _unpack(self, values: Arrays) -> Arrays:
+        indices, shapes = arrays(self.indices), self.dense_shapes()
+        return {n: unpack(shapes[n].shape, indices[n], packed) for n, packed in values.items()}

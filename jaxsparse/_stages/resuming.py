@@ -1,0 +1,86 @@
+"""Noticing that a sparsity state's values do not belong to the config that now runs it.
+
+The names and options that a state was made for are checked while tracing. Levels, masks and the
+rule of each parameter are values, so they are checked as the program runs.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._core.alarm import require_none
+from jaxsparse._core.trees import Arrays
+from jaxsparse._core.xla import anywhere
+from jaxsparse._masks.plan import Plan, Plans
+from jaxsparse._masks.validation import misfits
+from jaxsparse._numerics.hashing import checksum
+from jaxsparse._stages.stored import MISMATCH
+
+_PERIOD = 8  # steps between two comparisons of whole masks
+FIRST_MASKS = (
+    "init_method: {}. Load the pruned weights before tx.init, and give the pattern and layout that "
+    "they were pruned with. To prune them now, use init_method='topk'."
+)
+
+
+def owners_of(plans: Plans) -> list[int]:
+    """The rule of each masked parameter, in order of name."""
+    owners = {name: i for i, plan in plans.items() for name in plan.names}
+    return [owners[name] for name in sorted(owners)]
+
+
+def changed_scalars(plans: Plans, state: Any) -> Arrays:
+    """Flags for rules that have swapped parameters, and for levels that would be ignored."""
+    swapped = jnp.any(state.owners != jnp.array(owners_of(plans)))
+    found = {"its rules take other parameters": swapped}
+    for i, plan in plans.items():
+        rule = plan.rule
+        if rule.sparsity.constant is None or rule.ignores_level or rule.updates.steps is None:
+            continue
+        level = rule.level(state.step, state.step)
+        too_late = state.step >= rule.updates.steps[-1]
+        shown = f" {level:g}" if isinstance(level, float) else ""
+        words = f"rule {i} had another level, and has no mask update left to reach its level{shown}"
+        found[words] = too_late & (state.targets[i] != jnp.float32(level))
+    return found
+
+
+def verify(plans: Plans, state: Any) -> jax.Array:
+    """Raises as the program runs, and returns whether all is well."""
+    sparsity = state.sparsity
+    require = functools.partial(require_none, spare_cache=sparsity.settled is None)
+
+    def now_and_then(due: jax.Array, faults: Any, chosen: list[Plan], message: str) -> Any:
+        def inspect() -> jax.Array:
+            masks = state.masks()
+            found = {k: flag & due for plan in chosen for k, flag in faults(plan, masks).items()}
+            return require(found, message)
+
+        return jax.lax.cond(anywhere(due), inspect, lambda: jnp.bool(True)) if chosen else True
+
+    given = [plan for plan in plans.values() if plan.rule.start_is_given]
+    fixed = [plan for plan in given if plan.rule.ignores_level and plan.rule.start != "from_zeros"]
+    return (
+        require(changed_scalars(plans, sparsity), MISMATCH)
+        & now_and_then(sparsity.step % _PERIOD == 0, _other_masks, fixed, MISMATCH)
+        & now_and_then(sparsity.step == 0, _unusable_first_masks, given, FIRST_MASKS)
+    )
+
+
+def _other_masks(plan: Plan, masks: Arrays) -> Arrays:
+    given: Any = plan.rule.start
+    with jax.ensure_compile_time_eval():  # or the program would hold the given masks
+        expected = checksum(given[name] != 0 for name in plan.names)
+    found = checksum(masks[name] for name in plan.names)
+    return {"it holds other masks than init_method gives": found != expected}
+
+
+def _unusable_first_masks(plan: Plan, masks: Arrays) -> Arrays:
+    """`init` lets dense weights pass, since they may be no more than a checkpoint's target."""
+    found = misfits(plan, masks)
+    if plan.rule.ignores_level and plan.rule.start == "from_zeros":
+        is_dense = jnp.array([masks[name].all() for name in plan.names]).all()
+        found["'from_zeros' found no zeros, so the model would train dense"] = is_dense
+    return found
