@@ -33,3 +33,11 @@ def free_compiled_programs():
     yield
     if next(_finished) % 50 == 0:
         jax.clear_caches()
+
+
+@pytest.fixture
+def without_persistent_cache():
+    """On older JAX, `enforce` gives up its error message to stay in that cache."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)

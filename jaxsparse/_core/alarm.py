@@ -1,15 +1,17 @@
 """Stopping a compiled program with a message."""
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jaxsparse._core.compat import callbacks_block_the_cache
 from jaxsparse._core.sharding import mesh_of
@@ -34,8 +36,8 @@ def require_none(
     )
 
 
-def _raise(flags: np.ndarray, names: tuple[str, ...], message: str) -> Any:
-    faulty = [name for name, flag in zip(names, np.asarray(flags)) if flag]
+def _raise(flags: Iterable[Any], names: tuple[str, ...], message: str) -> Any:
+    faulty = [name for name, flag in zip(names, flags) if flag]
     more = f" and {len(faulty) - 5} more" if len(faulty) > 5 else ""
     raise RuntimeError("jaxsparse: " + message.replace("{}", "; ".join(faulty[:5]) + more))
 
@@ -47,18 +49,21 @@ def _lower(
     if exporting or (spare_cache and callbacks_block_the_cache()):
         return [mlir.ir_constant(np.False_)]
 
-    def call(flags: jax.Array) -> jax.Array:
-        result = jax.ShapeDtypeStruct((), bool)
-        return jax.pure_callback(functools.partial(_raise, **text), result, flags)
-
     # A callback runs on one device, and the others would wait for it in their next collective.
-    # Under `shard_map` it runs on all of them, so that they raise together.
-    devices = device_count(context) or 1
-    if mesh is None and devices > 1:
-        mesh = AbstractMesh((devices,), ("devices",))
+    # Under `shard_map` it runs on all of them, so that they raise together. So does a
+    # `buffer_callback`, which needs no mesh, but a TPU has none and a GPU's cannot read the flags.
+    result = jax.ShapeDtypeStruct((), bool)
+    call: Any = functools.partial(
+        jax.pure_callback, lambda x: _raise(np.asarray(x), **text), result
+    )
     if mesh is not None and not mesh.are_all_axes_manual:
         axes, whole = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
         call = jax.shard_map(call, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes)
+    elif (device_count(context) or 1) > 1 and "tpu" not in context.module_context.platforms:
+        message = text["message"].replace("{}", "one of these holds: {}")
+        call = buffer_callback(
+            lambda *_: _raise(itertools.repeat(True), text["names"], message), result
+        )
     return mlir.lower_fun(call, multiple_results=False)(context, flags)
 
 

@@ -1,4 +1,4 @@
-"""What differs between the supported versions of JAX, from Colab's 0.7.2 to the newest."""
+"""What differs between the supported versions of JAX and Flax, from Colab's to the newest."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.experimental
+import optax
 from jax.extend import core
 
 
@@ -29,6 +30,13 @@ def bind(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     with eqn.ctx.manager:
         outputs = eqn.primitive.bind(*functions, *inputs, **options)
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+class BoxedMaskedNode(optax.MaskedNode):
+    """A `MaskedNode` for an NNX variable, which Flax 0.11's optimizer reads with `[...]`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return self
 
 
 def callbacks_block_the_cache() -> bool:

@@ -58,35 +58,33 @@ class Evidence:
         shape, bias = self.shapes[name] or (1,), self.bias(name)
         rank, outputs_first = len(shape), _convention(name) == "oi"
         is_matrix = default_filter(name, self.weights[name]) or _convention(name) is not None
-        role, attention_stack = self._attention(name)
-        stacked, outputs = _stack_shown(shape, bias, outputs_first, role)
-        if stacked is None and role:
-            stacked = attention_stack
-        if stacked is None and self._is_convolution(name):
-            stacked = 0
-        if stacked_axes is not None and (stacked != 0 or bias is None):
+        role, is_attention = self._attention(name)
+        heads = 2 if role == "split" else 1
+        readings = _readings(shape, bias, outputs_first, heads)
+        stacked, outputs = readings[0] if readings else (max(rank - 3, 0) * bool(role), heads)
+        is_sure = len(readings) == 1 or is_attention or rank < 3
+        is_sure |= not readings and self._is_convolution(name)
+        if stacked_axes is not None and not (is_sure and readings and stacked == 0):
             # One rule may cover a scanned stack and plain layers beside it.
-            stacked = min(stacked_axes, max(rank - (2 if is_matrix else 1), 0))
-        if stacked is None and rank > 2:
-            letters = _letters(name, shape, 0, axis, outputs_first)
-            doubts = (STACK,) if axis is not None else (STACK, SIDES)
-            return Layout(letters, shape, doubts if is_matrix else ())
+            stacked, is_sure = min(stacked_axes, max(rank - (2 if is_matrix else 1), 0)), True
 
-        stacked = stacked or 0
         stack, core = "s" * stacked, shape[stacked:]
+        doubts = [] if is_sure else [STACK] + [SIDES] * (axis is None)
         if len(core) == 1:
-            return Layout(stack + "o", shape)
-        if len(core) == outputs + 1 > 2 and (axis is None or axis % rank == stacked):
-            return Layout(stack + "i" + "o" * outputs, shape)
-        if len(core) == 3 and role == "join" and axis is None:
-            return Layout(stack + "iio", shape)
-        letters = _letters(name, shape, stacked, axis, outputs_first)
-        doubts = ()
-        if axis is None and not self._sides_are_clear(name, core, bias and bias[stacked:]):
-            doubts += (SIDES,)
-        if len(core) > 2 and (axis, stacked_axes) == (None, None):
-            doubts += () if outputs_first or self._is_convolution(name) else (WINDOW,)
-        return Layout(_by_bias(letters, shape, bias, axis), shape, doubts * is_matrix)
+            letters = stack + "o"
+        elif len(core) == outputs + 1 > 2 and (axis is None or axis % rank == stacked):
+            letters = stack + "i" + "o" * outputs
+        elif len(core) == 3 and role == "join" and axis is None:
+            letters = stack + "iio"
+        else:
+            letters = _letters(name, shape, stacked, axis, outputs_first)
+            letters = _by_bias(letters, shape, bias, axis)
+            if axis is None and not self._sides_are_clear(name, core, bias and bias[stacked:]):
+                doubts.append(SIDES)
+            is_window = outputs_first or self._is_convolution(name)
+            if len(core) > 2 and (axis, stacked_axes) == (None, None) and not is_window:
+                doubts.append(WINDOW)
+        return Layout(letters, shape, tuple(doubts) if is_matrix else ())
 
     def _sides_are_clear(self, name: str, core: Shape, bias: Shape | None) -> bool:
         convention = _convention(name)
@@ -101,8 +99,8 @@ class Evidence:
             return self.habits[None] == {"io"}
         return self.habits[convention] <= {convention}
 
-    def _attention(self, name: str) -> tuple[str | None, int]:
-        """Whether a kernel splits its outputs into heads or joins them, and its stacked axes.
+    def _attention(self, name: str) -> tuple[str | None, bool]:
+        """Whether a kernel splits its outputs into heads or joins them, and whether that is sure.
 
         A projection `(*stack, in, heads, size)` and a sibling `(*stack, heads, size, in)` show it.
         """
@@ -110,15 +108,12 @@ class Evidence:
         module, _, layer = scope.rpartition(".")
         kernels = self.kernels[module] if leaf == "kernel" else {}
         query = kernels.get("query", ())
-        if len(query) < 3:
-            return None, 0
-        joined = (*query[:-3], *query[-2:])
-        joins = [
-            n for n, shape in kernels.items() if n not in _PROJECTIONS and shape[:-1] == joined
-        ]
-        if layer in joins or (joins and layer in _PROJECTIONS):
-            return "join" if layer in joins else "split", len(query) - 3
-        return None, 0
+        others = {other: shape for other, shape in kernels.items() if other not in _PROJECTIONS}
+        joins = [other for other in others if others[other][:-1] == (*query[:-3], *query[-2:])]
+        joins = joins if len(query) > 2 else []
+        if layer in _PROJECTIONS and kernels and (joins or "out" not in others):
+            return "split", bool(joins)
+        return ("join", True) if layer in joins else (None, False)
 
     def _is_convolution(self, name: str) -> bool:
         """Whether the layer's own name and its window agree that it is one convolution."""
@@ -151,27 +146,23 @@ def _sides_shown(sides: Shape, bias: Shape | None) -> str | None:
     return {sides[:1]: "oi", sides[1:]: "io"}.get(bias or ())
 
 
-def _stack_shown(
-    shape: Shape, bias: Shape | None, outputs_first: bool, role: str | None
-) -> tuple[int | None, int]:
-    """The numbers of stacked axes and of output axes that a weight shares with its bias."""
-    likely = 2 if role == "split" else 1
+def _readings(
+    shape: Shape, bias: Shape | None, outputs_first: bool, likely_outputs: int
+) -> list[tuple[int, int]]:
+    """Each (stacked axes, output axes) under which a bias fits its weight, the likeliest first."""
     if bias is None:
-        return None, likely
+        return []
     for stack in range(len(shape) - 1) if outputs_first else ():
         # Equinox gives a convolution's bias trailing ones.
         if bias[: stack + 1] == shape[: stack + 1] and math.prod(bias[stack + 1 :]) == 1:
-            return stack, 1
+            return [(stack, 1)]
     fits = []
-    for outputs in (1,) if outputs_first else (1, 2, 3):
+    for outputs in (1,) if outputs_first else dict.fromkeys([likely_outputs, 1, 2, 3]):
         stack = len(bias) - outputs
         if 0 <= stack < len(shape) - outputs and bias == shape[:stack] + shape[-outputs:]:
             fits.append((stack, outputs))
-    if len(fits) > 1:  # (in, heads, size) with as many inputs as heads looks like a stack
-        fits = [fit for fit in fits if role and fit[1] == likely]
-    if not fits and len(bias) == 1 and bias[0] in shape:  # a transposed convolution
-        return 0, 1
-    return fits[0] if fits else (None, likely)
+    is_transposed = not fits and len(bias) == 1 and bias[0] in shape
+    return [(0, 1)] if is_transposed else fits
 
 
 def _letters(name: str, shape: Shape, stacked: int, axis: int | None, outputs_first: bool) -> str:

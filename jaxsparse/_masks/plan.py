@@ -10,12 +10,14 @@ import numpy as np
 
 from jaxsparse._core.default_filter import weight_matrices
 from jaxsparse._core.filters import describe, select, share_out
+from jaxsparse._core.layout_guess import SIDES, STACK, WINDOW
+from jaxsparse._core.layout_options import require_clear
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.trees import Arrays
 from jaxsparse._masks.rule import Rule
 from jaxsparse._numerics.counts import apportion, remaining
-from jaxsparse._numerics.patterns import FAN_IN, grid_of
+from jaxsparse._numerics.patterns import CHANNEL, FAN_IN, grid_of
 
 
 class Plan:
@@ -24,6 +26,7 @@ class Plan:
     def __init__(self, rule: Rule, names: list[str], weights: Arrays) -> None:
         self.rule, self.names = rule, names
         self.layouts = rule.layout.resolve(names, weights)
+        require_clear(self.layouts, _layout_needs(rule))
         self.grids = {
             name: grid_of(name, weights[name].shape, layout, rule.pattern, rule.balance)
             for name, layout in self.layouts.items()
@@ -60,6 +63,24 @@ class Plan:
         split: Any = np.split if isinstance(counts, np.ndarray) else jnp.split
         parts = split(counts, np.cumsum(groups)[:-1])
         return {n: part.reshape(grid.groups) for n, part, grid in zip(self.names, parts, grids)}
+
+
+def _layout_needs(rule: Rule) -> set[str]:
+    """What a rule's masks depend on, of the things that a guessed layout may leave in doubt."""
+    pattern, needs = rule.pattern, set()
+    is_lopsided = pattern.block[0] != pattern.block[1] or rule.balance != (1, 1)
+    if pattern.ranks_within_outputs or pattern == CHANNEL or is_lopsided:
+        needs.add(SIDES)
+    if rule.start == "checkerboard":
+        needs.add(SIDES)
+    if rule.distribution == "erk" or rule.balance[0] > 1:
+        needs.add(WINDOW)
+    ranks_layers = rule.distribution != "global" and not rule.ignores_level
+    if pattern.n_of_m and rule.drop_fraction is None:  # each group of M is ranked alone
+        ranks_layers = False
+    if ranks_layers or pattern == CHANNEL or pattern.block != (1, 1):
+        needs.add(STACK)
+    return needs
 
 
 Plans = dict[int, Plan]  # by the index of the rule

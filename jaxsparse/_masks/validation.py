@@ -5,15 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._core.filters import require_floating
-from jaxsparse._core.layout_guess import SIDES, STACK, WINDOW
-from jaxsparse._core.layout_options import require_clear
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import Arrays, listing
 from jaxsparse._masks.plan import Plan
-from jaxsparse._masks.rule import Rule
 from jaxsparse._masks.traits import traits_of
 from jaxsparse._numerics.mask_bits import tally
-from jaxsparse._numerics.patterns import CHANNEL
+from jaxsparse._numerics.patterns import FAN_IN
 
 _UPDATES_FORESEEN = 10_000
 
@@ -23,7 +20,6 @@ def check_plan(plan: Plan, weights: Arrays) -> None:
     rule = plan.rule
     require_floating(plan.names, weights)
     rule.layout.check(plan.layouts, weights)
-    require_clear(plan.layouts, layout_needs(rule))
     if rule.algorithm.scores is not None:
         _check_given("score", "scores", rule.algorithm.scores, plan.names, weights)
     if isinstance(rule.start, dict):
@@ -43,24 +39,6 @@ def check_plan(plan: Plan, weights: Arrays) -> None:
     starts_dense = not (rule.starts_sparse() or rule.start_is_given)
     if starts_dense and traits_of(plan, weights).drops_and_grows:
         _check_target_is_reachable(plan)
-
-
-def layout_needs(rule: Rule) -> set[str]:
-    """What a rule's masks depend on, of the things that a guessed layout may leave in doubt."""
-    pattern, needs = rule.pattern, set()
-    is_lopsided = pattern.block[0] != pattern.block[1] or rule.balance != (1, 1)
-    if pattern.ranks_within_outputs or pattern == CHANNEL or is_lopsided:
-        needs.add(SIDES)
-    if rule.start == "checkerboard":
-        needs.add(SIDES)
-    if rule.distribution == "erk" or rule.balance[0] > 1:
-        needs.add(WINDOW)
-    ranks_layers = rule.distribution != "global" and not rule.ignores_level
-    if pattern.n_of_m and rule.drop_fraction is None:  # each group of M is ranked alone
-        ranks_layers = False
-    if ranks_layers or pattern == CHANNEL or pattern.block != (1, 1):
-        needs.add(STACK)
-    return needs
 
 
 def _check_given(key: str, what: str, given: Arrays, names: list[str], weights: Arrays) -> None:
@@ -89,6 +67,9 @@ def misfits(plan: Plan, masks: Arrays) -> Arrays:
         problem = f"the zeros of {name!r} do not have pattern {rule.pattern.text!r}"
         if rule.pattern.n_of_m and rule.sparsity.constant is not None:
             found[problem] = jnp.any(units.sum(grid.ranked) > rule.pattern.n_of_m[0])
+        elif rule.pattern == FAN_IN:  # rounding may have left some outputs a few less
+            kept = units.sum(grid.ranked)
+            found[problem] = 2 * tally(kept == kept.max()) < kept.size
         elif grid.pooled:  # rounding may have left a few zeros inside the kept units
             found[problem] = 2 * tally(~grid.spread(units)) < tally(~mask)
     return found

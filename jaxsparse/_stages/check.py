@@ -23,7 +23,7 @@ from jaxsparse._core.xla import anywhere
 from jaxsparse._numerics.hashing import checksum
 from jaxsparse._numerics.topk import order_keys
 
-_PERIOD = 8
+_PERIOD, _FAILED = 8, 2**31 - 1
 _NO_SECOND_HALF = (
     "{}. Call jaxsparse.apply_updates(params, updates, opt_state) in place of "
     "optax.apply_updates and keep both its results, or wrap the whole chain in "
@@ -44,8 +44,10 @@ def at_init(beside: Arrays) -> tuple[jax.Array, jax.Array]:
 
 def first_half(state: Any, weights: Arrays) -> tuple[jax.Array | None, Any]:
     """Whether all is well, and the state, now waiting for its second half."""
-    if state.settled is None or not state.taken():
+    if not state.taken():
         return None, state
+    if state.settled is None:
+        return state.checksum != _FAILED, state
     ok = _inspect([state], weights, _NO_SECOND_HALF, spare_cache=False)
     # The second half discards this checksum, and then the compiler never computes it.
     waiting = jnp.zeros_like(state.settled)
@@ -64,10 +66,10 @@ def before_enforce(states: Sequence[Any], weights: Arrays) -> jax.Array:
     return with_automatic_axes(inspect, states, weights, like=0)
 
 
-def handed_on(state: Any) -> Any:
+def handed_on(state: Any, ok: jax.Array) -> Any:
     """The state that `enforce` gives to a stage, with the steps since the last inspection."""
     age = jnp.where(state.settled, state.checksum, jnp.ones_like(state.checksum))
-    return state.replace(settled=None, checksum=age)
+    return state.replace(settled=None, checksum=jnp.where(ok, age, _FAILED))
 
 
 def after_enforce(state: Any, weights: Arrays) -> Any:

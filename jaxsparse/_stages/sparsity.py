@@ -72,6 +72,13 @@ class Sparsity(Stage):
         kind = TrackingState if "tracked" in fields else SparsityState
         return kind(settings=stored.unless_placeholder(params, settings), **fields)
 
+    def update(self, updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> Any:
+        """Outside `jit`, a state from another config is refused at once."""
+        if state.taken() and not isinstance(state.step, jax.core.Tracer):
+            flags = resuming.changed_scalars(self.plans(state, weights_of(params)), state)
+            _raise_first(flags, stored.MISMATCH)
+        return super().update(updates, state, params)
+
     def plans(self, state: Any, weights: Arrays) -> Plans:
         """The plan of each rule that masks something. Refuses a state from another config."""
         filters = [(rule.param_filter, rule.layout) for rule in self.rules]
@@ -185,6 +192,11 @@ def _check_given_masks(plans: Plans, bits: Arrays) -> None:
         return found
 
     given = [plan for plan in plans.values() if plan.rule.start_is_given]
-    flags = with_automatic_axes(inspect, bits, like=0) if given else {}
-    if faults := [w for w, flag in flags.items() if not isinstance(flag, jax.core.Tracer) and flag]:
-        raise ValueError(resuming.FIRST_MASKS.format(faults[0]))
+    if given:
+        _raise_first(with_automatic_axes(inspect, bits, like=0), resuming.FIRST_MASKS)
+
+
+def _raise_first(faults: Arrays, message: str) -> None:
+    for words, flag in faults.items():
+        if not isinstance(flag, jax.core.Tracer) and flag:
+            raise ValueError(message.format(words))

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import optax
 
+from jaxsparse._core.compat import BoxedMaskedNode
 from jaxsparse._core.filters import Filter, matches, share_out
 from jaxsparse._core.layout_options import LayoutOptions
-from jaxsparse._core.trees import Arrays, PyTree, arrays, listing, name_of
+from jaxsparse._core.trees import Arrays, PyTree, arrays, listing, name_of, unboxed
 
 Settings = dict[str, optax.MaskedNode]
 
@@ -48,9 +49,12 @@ def unless_placeholder(params: PyTree, settings: Settings) -> Any:
 
 def shaped_like(params: PyTree, values: Arrays) -> PyTree:
     """The structure of `params`, holding `values`, and `optax.MaskedNode` elsewhere."""
-    return jax.tree.map_with_path(
-        lambda path, _: values.get(name_of(path), optax.MaskedNode()), params
-    )
+
+    def leaf(path: jax.tree_util.KeyPath, _: Any) -> Any:
+        nothing = optax.MaskedNode() if unboxed(path) == path else BoxedMaskedNode()
+        return values.get(name_of(path), nothing)
+
+    return jax.tree.map_with_path(leaf, params)
 
 
 MISMATCH = (

@@ -31,8 +31,8 @@ def layouts(function: Callable[..., Any], params: PyTree, *args: Any) -> dict[st
       A weight that is used in two ways has the layout of its look-up, or else of its first use.
 
     Example:
-      >>> params = {"up": jnp.ones((8, 4)), "down": jnp.ones((8, 2)), "shift": jnp.ones((1, 2))}
-      >>> layouts(lambda p, x: (p["up"] @ x) @ p["down"] + p["shift"], params, jnp.ones(4))
+      >>> params = {"up": jnp.ones((8, 4)), "down": jnp.ones((8, 2)), "b": jnp.ones(2)}
+      >>> layouts(lambda p, x: (p["up"] @ x) @ p["down"] + p["b"], params, jnp.ones(4))
       {'down': 'io', 'up': 'oi'}
     """
     found: dict[str, str] = {}

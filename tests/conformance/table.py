@@ -37,6 +37,8 @@ TABLE = {
     "channel": ahead(jaxsparse.gmp(CUBIC, U, pattern="channel")),
     "balanced": ahead(rigl(0.5, U, balance_out_groups=2)),
     "global": ahead(jaxsparse.gmp(CUBIC, U, distribution="global")),
+    "fan_in_erk": ahead(rigl(0.5, U, pattern="fan_in", distribution="erk")),
+    "movement": ahead(jaxsparse.gmp(CUBIC, U, score="movement")),
     "selective": ahead(selective_grad(init_method=trains)),
     "compress": ahead(compress("mx8", None)),
     "compact": lambda optimizer: jaxsparse.compact(rigl(0.5, U), optimizer),

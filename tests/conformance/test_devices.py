@@ -181,12 +181,13 @@ def test_the_check_fails_on_every_device_together(kind, how):
         jax.block_until_ready(step(*carry[:2], params))
 
 
-def test_the_check_gives_nan_when_the_mesh_is_hidden(caplog):
-    tx, where = TABLE["static"](SGD), shardings("fsdp", AxisType.Auto)
+def test_the_check_raises_when_the_mesh_is_hidden():
+    tx = TABLE["static"](optax.chain(optax.zero_nans(), SGD))
+    where = shardings("fsdp", AxisType.Auto)
     step = jax.jit(bare_step_and_norm(tx), in_shardings=(where, None, where))
     carry = jax.device_get(step(*jax.device_get((model(), tx.init(model()), model()))))
-    assert np.isnan(step(*carry[:2], jax.device_get(model()))[2])
-    assert "jaxsparse.enforce" in caplog.text
+    with pytest.raises(Exception, match=r"jaxsparse\.enforce"):
+        jax.block_until_ready(step(*carry[:2], jax.device_get(model())))
 
 
 @each("set", "selective")
@@ -246,10 +247,9 @@ def test_seventy_billion_parameters_lower(kind):
     state = jax.eval_shape(tx.init, params)
     step = jax.jit(stepper(tx, "enforce")).lower(params, state, params)
     chex.assert_trees_all_equal_shapes_and_dtypes(step.out_info[1], state)
-    assert ("xi64>" in step.as_text() or "<i64>" in step.as_text()) or kind not in (
-        "global",
-        "blocks_erk",
-    )
+    # Only a count over the whole model passes 2**31, and only there may it cost 64 bits.
+    has_wide_counts = re.search(r"stablehlo\.(add|subtract).*i64>", step.as_text()) is not None
+    assert has_wide_counts == (kind in ("global", "blocks_erk", "fan_in_erk"))
 
 
 @each(*TABLE)

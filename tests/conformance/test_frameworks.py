@@ -218,7 +218,7 @@ def test_a_run_traces_once_and_donates(kind):
         traces.append(None)
         return stepper(tx)(params, state, grads)
 
-    params = {"kernel": normal((8, 8)), "other": normal((8, 8))}
+    params = {"kernel": normal((8, 8)), "w": normal((8, 8))}
     state = tx.init(params)
     for i in range(5):
         old = params

@@ -25,7 +25,7 @@ SPECIAL = {
 ALIASES = inspect.getmembers(optax, lambda f: getattr(f, "__module__", "").endswith(".alias"))
 OPTIMIZERS = {n: lambda make=make: make(0.1) for n, make in ALIASES if n.islower()} | SPECIAL
 del OPTIMIZERS["lbfgs"], OPTIMIZERS["optimistic_adam"]  # second order; deprecated for its _v2
-NOT_COMPACT = {"adafactor", "muon", "noisy_sgd", "rprop", "sm3", "cocob"}
+NOT_COMPACT = {"adafactor", "muon", "noisy_sgd", "rprop", "sm3", "cocob", "adabelief"}
 
 
 def one_layer():
@@ -37,13 +37,17 @@ def quadratic(params, _):
     return like(params, 0)
 
 
-@each("rigl", among=["rigl", "all_stages", "ste", "selective", "compact"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizers(name, kind):
-    refused = (kind, name) == ("ste", "schedule_free") or (
-        kind == "compact" and name in NOT_COMPACT
-    )
-    entrance = ENTRANCES[len(name) % 2]
+QUICK = ["adam", "adafactor", "rprop", "muon", "schedule_free", "cocob"]
+
+
+@each("rigl", among=["rigl", "all_stages", "compact"])
+@pytest.mark.parametrize("entrance", ENTRANCES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in OPTIMIZERS]
+)
+def test_optimizers(name, entrance, kind):
+    """test_learning.py has them under the other stages."""
+    refused = kind == "compact" and name in NOT_COMPACT
     with pytest.raises(ValueError, match="optimizer") if refused else contextlib.nullcontext():
         tx, start = TABLE[kind](OPTIMIZERS[name]()), one_layer()
         history = run(tx, start, 5, entrance, quadratic, value=jnp.float32(1))
@@ -57,7 +61,10 @@ def test_optimizers(name, kind):
     assert grown.any() and not flat(history[2][0])["a.kernel"][grown].any()
     assert any(flat(params)["a.kernel"][grown].any() for params, _ in history[3:])
     for path, leaf in flat(history[2][1][1]).items():
-        if leaf.shape == grown.shape and not ("step_sizes" in path or ".scale." in path):
+        divides = (
+            "step_sizes" in path or ".scale." in path or (name == "adabelief" and "nu" in path)
+        )
+        if leaf.shape == grown.shape and not divides:
             assert not leaf[grown].any(), path
 
 

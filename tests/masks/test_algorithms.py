@@ -178,11 +178,6 @@ def test_large_counts_are_exact_for_constant_and_traced_levels():
         assert count(level, weight) == round((1 - level) * weight.size)
 
 
-def test_an_emptied_parameter_is_named():
-    with pytest.warns(UserWarning, match="no weight at all of 'kernel'"):
-        assert first_mask(static(0.99), normal((5, 8))).sum() == 0
-
-
 def test_pruning_twice_changes_nothing():
     once = jaxsparse.prune({"kernel": normal((5, 2))}, 0.27)
     np.testing.assert_array_equal(jaxsparse.prune(once, 0.27)["kernel"], once["kernel"])

@@ -36,6 +36,7 @@ def units_of(mask, pattern):
 def test_counts_and_structure_hold_after_every_update(algorithm, pattern, distribution):
     levels = [0.0, 0.25, 0.25, 0.5] if algorithm == "gmp" else [0.5] * 4
     options = {"algorithm": algorithm, "pattern": pattern, "distribution": distribution}
+    options["layout"] = "io"
     options |= {} if algorithm == "static" else {"update": {"freq": 1}}
     spec = levels if algorithm == "gmp" else 0.5
     if pattern == "2:4" and distribution != "uniform":
@@ -66,8 +67,13 @@ def test_counts_and_structure_hold_after_every_update(algorithm, pattern, distri
         ({"weight": (8, 6)}, "weight", {"axis": 0}, lambda x: x.T),
         ({"kernel": (3, 3, 8, 6), "bias": (6,)}, "kernel", {}, lambda x: x.swapaxes(2, 3)),
         ({"weight": (6, 8, 3, 3), "bias": (6, 1, 1)}, "weight", {}, lambda x: x.swapaxes(1, 3)),
-        ({"query.kernel": (8, 2, 3)}, "query.kernel", {}, lambda x: x.T),
-        ({"query.kernel": (5, 8, 2, 3)}, "query.kernel", {}, lambda x: x.swapaxes(1, 3)),
+        ({"query.kernel": (8, 2, 3), "query.bias": (2, 3)}, "query.kernel", {}, lambda x: x.T),
+        (
+            {"query.kernel": (5, 8, 2, 3), "out.kernel": (5, 2, 3, 8)},
+            "query.kernel",
+            {"param_filter": "query.*"},
+            lambda x: x.swapaxes(1, 3),
+        ),
         (
             {"query.kernel": (8, 4, 2), "out.kernel": (4, 2, 7)},
             "out.kernel",
@@ -162,9 +168,9 @@ def test_each_layer_of_a_stack_gets_its_share(others, options):
 
 
 def test_an_unclear_stack_is_named():
-    with pytest.warns(UserWarning, match="'experts'.*stacked_axes"):
+    with pytest.raises(ValueError, match="stack independent layers in 'experts'"):
         static(0.5).init({"experts": normal((4, 6, 10))})
-    with pytest.warns(UserWarning, match="'query.kernel'.*stacked_axes"):
+    with pytest.raises(ValueError, match=r"stack independent layers.*'query.kernel'"):
         static(0.5).init(dict.fromkeys(["query.kernel", "out.kernel"], normal((4, 8, 8))))
 
 
@@ -174,16 +180,10 @@ def test_a_one_by_one_convolution_is_no_stack():
     np.testing.assert_array_equal(kept, highest(abs(params["weight"]), 16))
 
 
-def test_global_names_an_emptied_parameter():
-    with pytest.warns(UserWarning, match="no weight at all of 'small'"):
-        jaxsparse.prune(
-            {"large": normal((8, 8)), "small": 1e-4 * normal((8, 8))}, 0.6, distribution="global"
-        )
-
-
 def test_random_channels_do_not_favour_narrow_layers():
     params = {"narrow": normal((2, 200)), "wide": normal((500, 200))}
-    for mask in masks(static(0.8, pattern="channel", distribution="global").init(params)).values():
+    tx = static(0.8, pattern="channel", distribution="global", layout="io")
+    for mask in masks(tx.init(params)).values():
         assert 0.14 < mask.mean() < 0.26
 
 
