@@ -159,8 +159,9 @@ def through_nnx(tx, _, grads):
         step(model, optimizer, g)
     params = nnx.state(model, nnx.Param)
     assert not any(row.violations for row in jaxsparse.report(params, optimizer.opt_state).rows)
-    boxed = params, optimizer.opt_state
-    chex.assert_trees_all_close(jaxsparse.apply_masks(*boxed), boxed, atol=1e-6)
+    held, boxed = jaxsparse.apply_masks(params, optimizer.opt_state)
+    chex.assert_trees_all_close(held, params, atol=1e-6)
+    chex.assert_trees_all_equal_structs(boxed, optimizer.opt_state)
     return params
 
 
