@@ -1,31 +1,37 @@
 """`report`: what jaxsparse does to each parameter, and what the weights really hold."""
 
-import functools
-import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxsparse._core.default_filter import weight_matrices
-from jaxsparse._core.layout_options import parse_layout
-from jaxsparse._core.layouts import Layout, transposed
-from jaxsparse._core.sharding import with_automatic_axes
-from jaxsparse._core.trees import PyTree, arrays
-from jaxsparse._numerics.counts import count_type, counting_to
-from jaxsparse._stages.stage import facts_of
+from jaxsparse._core.layout_options import LayoutOptions, LayoutSpec, parse_layout
+from jaxsparse._core.layouts import Layout
+from jaxsparse._core.trees import Arrays, PyTree, arrays
+from jaxsparse._stages.stage import facts_of, stages_in
+from jaxsparse._tools.batched import first_replica, runs_of, weights_have_runs
 from jaxsparse._tools.inference import densified
-from jaxsparse._tools.table import Report, Row
+from jaxsparse._tools.mx_blocks import coded, find_grid
+from jaxsparse._tools.report_table import Report, Row
+from jaxsparse._tools.values import dead_outputs, is_nonzero, n_of_m, on_host
+
+_BLOCK_SIZES = (32, 16, 8)  # a grid of larger blocks is also one of 32
 
 
-def report(params: PyTree, opt_state: PyTree = None, *, axis: int | None = None) -> Report:
+def report(
+    params: PyTree, opt_state: PyTree = None, *, layout: LayoutSpec = None, axis: int | None = None
+) -> Report:
     """A table of the parameters. Print it, or leave it as a notebook cell's last line.
+
+    From the values alone, it counts zeros and dead outputs, and finds N:M patterns and MX grids.
 
     Args:
       params: the weights.
       opt_state: adds each parameter's rule, target, trainable share and format. A state straight
-        from `init` shows what a filter takes.
-      axis: the input axis of the weights that no rule takes, for counting dead outputs.
+        from `init` shows what a filter takes. It may be replicated by `pmap`.
+      layout: as for `sparsify`. It comes before the layouts of the rules. Where nothing shows a
+        weight's inputs and outputs, its dead outputs and its pattern are left out.
+      axis: the input axis of the weights that no rule takes.
 
     Returns:
       The table. Its `rows` hold the figures of every parameter.
@@ -34,62 +40,71 @@ def report(params: PyTree, opt_state: PyTree = None, *, axis: int | None = None)
       >>> import jaxsparse
       >>> params = jaxsparse.prune({"kernel": jnp.array([[1.0, 4.0], [2.0, 3.0]])}, 0.5)
       >>> row = report(params).rows[0]
-      >>> row.actual, row.dead_outputs
-      (0.5, 1)
+      >>> row.actual, row.kept, row.dead_outputs
+      (0.5, 2, 1)
     """
-    weights = arrays(densified(params))
-    facts: dict[str, dict[str, Any]] = {name: {} for name in weights}
-    facts |= {} if opt_state is None else facts_of(opt_state, weights)
-    guessed = parse_layout(axis=axis).resolve(weight_matrices(weights), weights)
+    weights, facts = arrays(densified(params)), {}
+    if opt_state is not None:
+        states = stages_in(opt_state)
+        if weights_have_runs(weights, states):
+            weights = first_replica(weights, runs_of(states))
+        facts = facts_of(first_replica(states, runs_of(states)), weights)
 
-    counts = {}
-    for name, weight in weights.items():
-        own = facts[name]
-        layout = own.get("layout", guessed.get(name)) if weight.ndim >= 2 else None
-        if jnp.issubdtype(weight.dtype, jnp.number) or weight.dtype == bool:  # not a PRNG key
-            with counting_to(weight.size):
-                counts[name] = _count(weight, own.get("mask"), own.get("trainable"), layout)
-    counts = jax.device_get(counts)
-    return Report([_row(n, weights[n].shape, facts[n], counts[n]) for n in weights if n in counts])
-
-
-@functools.partial(jax.jit, static_argnames="layout")
-def _count(weight: jax.Array, mask: Any, trainable: Any, layout: Layout | None) -> dict[str, Any]:
-    def flags(weight: jax.Array, mask: Any, trainable: Any) -> dict[str, jax.Array]:
-        alive = weight != 0
-        found = {"zeros": ~alive}
-        if trainable is not None:
-            found["trainable"] = trainable
-        if mask is not None:
-            found |= {
-                "pruned": ~mask,
-                "violations": alive & ~mask,
-            }
-            alive &= mask
-        if layout is not None:
-            inputs = [i for i in range(layout.stacked, len(layout.view)) if i != layout.outputs]
-            found["dead"] = ~transposed(alive, layout.order).reshape(layout.view).any(tuple(inputs))
-        return {key: flag.sum(dtype=count_type(weight.size)) for key, flag in found.items()}
-
-    return with_automatic_axes(flags, weight, mask, trainable, like=0)
+    layouts = _layouts(parse_layout(layout, axis), weights, facts)
+    return Report(
+        [
+            _row(name, on_host(weight), facts.get(name, {}), layouts.get(name))
+            for name, weight in weights.items()
+            if jnp.issubdtype(weight.dtype, jnp.number) or weight.dtype == bool  # not a PRNG key
+        ]
+    )
 
 
-def _row(name: str, shape: tuple[int, ...], facts: dict[str, Any], counts: dict[str, Any]) -> Row:
-    size, rule, target = max(math.prod(shape), 1), "dense", None
+def _layouts(options: LayoutOptions, weights: Arrays, facts: dict[str, Any]) -> dict[str, Layout]:
+    """Each matrix's layout: the one given here, or else its rule's, or else a guess."""
+    names = [n for n in {*options.default_names(weights), *facts} if weights[n].ndim > 1]
+    of_rules = {name: facts[name]["layout"] for name in names if "layout" in facts.get(name, {})}
+    layouts = options.resolve([name for name in names if name not in of_rules], weights)
+    options.check(layouts, weights)
+    guessed = LayoutOptions().resolve(of_rules, weights)
+    given = LayoutOptions(options.layout).resolve(of_rules, weights)
+    return layouts | of_rules | {n: given[n] for n in of_rules if given[n] != guessed[n]}
+
+
+def _row(name: str, weight: np.ndarray, facts: dict[str, Any], layout: Layout | None) -> Row:
+    size, nonzero = max(weight.size, 1), np.asarray(is_nonzero(weight))
+    alive, rule, target = nonzero, "dense", None
     if "mask" in facts:
+        mask = on_host(facts["mask"])
         words = [facts.get(key) for key in ("algorithm", "pattern", "distribution")]
-        rule = f"{facts['rule']}: {' '.join(filter(None, words))}"
+        alive, rule = nonzero & mask, f"{facts['rule']}: {' '.join(filter(None, words))}"
         # Where layers differ in level, a parameter's own target is whatever its mask was given.
         uneven = "distribution" in facts or "ignores_level" in facts
-        target = int(counts["pruned"]) / size if uneven else facts["target"]
+        target = (mask.size - np.count_nonzero(mask)) / size if uneven else facts["target"]
+    trainable = np.count_nonzero(on_host(facts["trainable"])) if "trainable" in facts else size
+    kept, dead, pattern = int(np.count_nonzero(nonzero)), None, None
+    if layout is not None and not layout.doubts:
+        dead, pattern = int(dead_outputs(alive, layout)), n_of_m(nonzero, layout)
     return Row(
         name=name,
-        shape=shape,
+        shape=weight.shape,
         rule=rule,
         target=target,
-        actual=int(counts["zeros"]) / size,
-        trainable=int(counts.get("trainable", size)) / size,
+        actual=(weight.size - kept) / size,
+        trainable=trainable / size,
         format=facts.get("format"),
-        dead_outputs=int(counts["dead"]) if "dead" in counts else None,
-        violations=int(counts.get("violations", 0)),
+        dead_outputs=dead,
+        violations=kept - int(np.count_nonzero(alive)),
+        kept=kept,
+        pattern=pattern,
+        grid=_grid(weight, facts),
     )
+
+
+def _grid(weight: np.ndarray, facts: dict[str, Any]) -> str | None:
+    found = coded(weight, facts["codec"]) if "codec" in facts else None
+    found = found or find_grid(weight, _BLOCK_SIZES)
+    if found is None:
+        return None
+    format, size = found.codec.format, found.codec.block_size
+    return format if size == 32 else f"{format}/{size}"

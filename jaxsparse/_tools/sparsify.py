@@ -31,6 +31,22 @@ def sparsify(spec: Any = (), **options: Any) -> Sparsifier:
       **options: config entries: `algorithm` (`"static"` by default, `"gmp"`, `"set"`, `"rigl"`
         or `"ste"`) and that function's options. They override those in `spec`.
 
+    Options of every algorithm:
+      param_filter: a glob over dotted names, a list of globs, or `(name, array) -> bool`.
+        By default, `default_filter`.
+      init_method: the first mask: `"random"`, `"topk"`, `"from_zeros"`, `"checkerboard"`, a
+        `{name: mask}` dict, or a function from a `Layer` to scores or to a boolean mask.
+        By default `"topk"` for `gmp` and `ste`, and otherwise `"random"`.
+      seed: an integer or a PRNG key.
+      pattern: `"unstructured"`, `"fan_in"` (as many weights for each output), `"N:M"`, `"RxC"`
+        blocks (inputs by outputs), or `"channel"`.
+      distribution: `"uniform"`, `"erk"` or `"global"`.
+      layout: one letter for each axis of a weight, such as `"io"`; `{glob: letters}`; or the
+        result of `layouts`. By default names and biases show it, and a doubt that matters is an
+        error.
+      axis: shorthand for `layout`: the input axis.
+      stacked_axes: shorthand for `layout`: how many leading axes stack independent layers.
+
     Returns:
       An Optax transformation. Finish each step with `apply_updates`, or use `enforce`.
 

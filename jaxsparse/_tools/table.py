@@ -1,137 +1,109 @@
-"""A report's rows, as text and as HTML."""
+"""A table with totals, as text and as HTML."""
 
+import abc
 import html
-import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-_MOST_UNFOLDED = 100
-_HEADER = (
-    *("parameter", "shape", "rule", "format"),
-    *("target", "actual", "trainable", "dead outputs", "off mask"),
-)
-_TEXT_COLUMNS = 4
+MOST_UNFOLDED = 100
+MERGED = "Repeated layers are merged. The method text(fold=False) lists them all."
+
+Cells = Sequence[str]
 
 
-class Row(NamedTuple):
-    """The figures of one parameter. Shares are fractions."""
+class Content(NamedTuple):
+    """What a table shows."""
 
-    name: str
-    shape: tuple[int, ...]
-    rule: str
-    target: float | None
-    actual: float  # the share of exact zeros
-    trainable: float
-    format: str | None
-    dead_outputs: int | None  # outputs with no non-zero weight
-    violations: int  # weights that are pruned, yet not zero
+    header: Cells
+    text_columns: int  # how many lead, and are set flush left
+    body: Sequence[Cells]
+    totals: Sequence[Cells]
+    notes: Sequence[str]
+
+    def tidied(self) -> "Content":
+        """Without empty columns, and with control characters spelled out."""
+        rows = [*self.body, *self.totals]
+        used = [i for i in range(len(self.header)) if any(row[i] for row in rows)]
+
+        def tidy(row: Cells) -> Cells:
+            return [_printable(row[i]) for i in used]
+
+        return Content(
+            tidy(self.header),
+            sum(i < self.text_columns for i in used),
+            list(map(tidy, self.body)),
+            list(map(tidy, self.totals)),
+            self.notes,
+        )
 
 
-class Report:
-    """The result of `report`."""
+class Table(abc.ABC):
+    """Prints as text, and shows as HTML in a notebook."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = list(rows)
+    @abc.abstractmethod
+    def _content(self, fold: bool) -> Content: ...
 
     def text(self, fold: bool = True) -> str:
-        """The table as plain text. Past 100 parameters, `fold` merges repeated layers."""
-        table = [_HEADER, *self._cells(fold)]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        lines = [
-            "  ".join(
-                cell.ljust(width) if i < _TEXT_COLUMNS else cell.rjust(width)
-                for i, (cell, width) in enumerate(zip(cells, widths))
-            ).rstrip()
-            for cells in table
-        ]
-        rule, body = "-" * len(lines[0]), len(lines) - len(self._totals())
-        return "\n".join([lines[0], rule, *lines[1:body], rule, *lines[body:], *self._notes(fold)])
+        """The table as plain text. Without `fold`, each parameter has its own line."""
+        header, text_columns, body, totals, notes = self._content(fold).tidied()
+        widths = [max(map(len, column)) for column in zip(header, *body, *totals)]
+
+        def line(cells: Cells) -> str:
+            left = map(str.ljust, cells[:text_columns], widths)
+            right = map(str.rjust, cells[text_columns:], widths[text_columns:])
+            return "  ".join([*left, *right]).rstrip()
+
+        rule = "-" * len(line(header))
+        return "\n".join([line(header), rule, *map(line, body), rule, *map(line, totals), *notes])
 
     def __repr__(self) -> str:
         return self.text()
 
     def _repr_html_(self) -> str:
-        def row(cells: Sequence[str], tag: str) -> str:
-            sides = ["left"] * _TEXT_COLUMNS + ["right"] * len(cells)
-            parts = (
-                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-                for cell, side in zip(cells, sides)
-            )
-            return f"<tr>{''.join(parts)}</tr>"
+        header, text_columns, body, totals, notes = self._content(True).tidied()
 
-        cells, totals = self._cells(True), len(self._totals())
+        def section(tag: str, rows: Sequence[Cells], cell_tag: str, style: str) -> str:
+            lines = []
+            for row in rows:
+                lines.append("<tr>")
+                for i, cell in enumerate(row):
+                    side = "left" if i < text_columns else "right"
+                    lines.append(f'<{cell_tag} style="text-align:{side};padding:.15em .6em">')
+                    lines.append(f"{html.escape(cell)}</{cell_tag}>")
+                lines.append("</tr>")
+            return f'<{tag} style="{style}">{"".join(lines)}</{tag}>'
+
+        # It sets no colour but a half-transparent grey, so it suits light and dark themes.
         return (
-            '<div class="tex2jax_ignore mathjax_ignore" style="max-height:40em;overflow:auto">'
-            f"<table><thead>{row(_HEADER, 'th')}</thead>"
-            f"<tbody>{''.join(row(c, 'td') for c in cells[:-totals])}</tbody>"
-            f"<tfoot>{''.join(row(c, 'th') for c in cells[-totals:])}</tfoot></table></div>"
-            + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes(True))
+            '<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">'
+            '<table style="border-collapse:collapse;white-space:nowrap;table-layout:auto;'
+            'font-variant-numeric:tabular-nums">'
+            + section("thead", [header], "th", "border-bottom:1px solid #8888")
+            + section("tbody", body, "td", "")
+            + section("tfoot", totals, "th", "border-top:1px solid #8888")
+            + "</table></div>"
+            + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
         )
 
-    def _groups(self, fold: bool) -> list[tuple[str, list[Row]]]:
-        if not fold or len(self.rows) <= _MOST_UNFOLDED:
-            return [(row.name or "(root)", [row]) for row in self.rows]
-        groups: dict[tuple[object, ...], list[Row]] = {}
-        for row in self.rows:
-            alike = re.sub(r"\d+", "*", row.name), row.shape, row.rule, row.format
-            groups.setdefault((*alike, row.violations > 0), []).append(row)
-        return [(_shared_name(rows), rows) for rows in groups.values()]
 
-    def _totals(self) -> list[tuple[str, list[Row]]]:
-        masked = [row for row in self.rows if row.target is not None]
-        return [("total, masked", masked)] * bool(masked) + [("total", self.rows)]
-
-    def _cells(self, fold: bool) -> list[tuple[str, ...]]:
-        cells = [
-            (
-                _printable(name),
-                str(rows[0].shape),
-                rows[0].rule,
-                rows[0].format or "",
-                *_figures(rows),
-            )
-            for name, rows in self._groups(fold)
-        ]
-        for name, rows in self._totals():
-            cells.append(
-                (name, f"{sum(math.prod(r.shape) for r in rows):,}", "", "", *_figures(rows))
-            )
-        return cells
-
-    def _notes(self, fold: bool) -> list[str]:
-        notes = []
-        if len(self._groups(fold)) < len(self.rows):
-            notes.append("Repeated layers are merged. report(...).text(fold=False) lists them all.")
-        if any(row.violations for row in self.rows):
-            notes.append("Off mask: pruned, yet not zero. After init, apply_masks zeroes these.")
-        return notes
+def grouped(
+    rows: Sequence[Any], fold: bool, kind: Callable[[Any], Hashable]
+) -> list[tuple[str, list[Any]]]:
+    """Named groups of rows. In a long table, rows of one `kind` that differ in a number merge."""
+    if not fold or len(rows) <= MOST_UNFOLDED:
+        return [(row.name or "(root)", [row]) for row in rows]
+    groups: dict[Hashable, list[Any]] = {}
+    for row in rows:
+        groups.setdefault((re.sub(r"\d+", "*", row.name), kind(row)), []).append(row)
+    return [(_shared_name([row.name for row in group]), group) for group in groups.values()]
 
 
-def _shared_name(rows: list[Row]) -> str:
-    if len(rows) == 1:
-        return rows[0].name
-    pieces = zip(*(re.split(r"(\d+)", row.name) for row in rows))
-    return "".join(p[0] if len(set(p)) == 1 else "*" for p in pieces) + f" (x{len(rows)})"
-
-
-def _figures(rows: list[Row]) -> tuple[str, ...]:
-    sizes = [math.prod(row.shape) for row in rows]
-
-    def mean(shares: list[float | None]) -> str:
-        if all(share is None for share in shares):
-            return ""
-        return f"{sum((s or 0) * n for s, n in zip(shares, sizes)) / max(sum(sizes), 1):.1%}"
-
-    dead = [row.dead_outputs for row in rows if row.dead_outputs is not None]
-    violations = sum(row.violations for row in rows)
-    return (
-        mean([row.target for row in rows]),
-        mean([row.actual for row in rows]),
-        mean([row.trainable for row in rows]),
-        f"{sum(dead):,}" if dead else "",
-        f"{violations:,}" if violations else "",
-    )
+def _shared_name(names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    pieces = zip(*(re.split(r"(\d+)", name) for name in names))
+    return "".join(p[0] if len(set(p)) == 1 else "*" for p in pieces) + f" (x{len(names)})"
 
 
 def _printable(text: str) -> str:
