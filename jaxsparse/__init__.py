@@ -10,6 +10,7 @@ from jaxsparse._stages.group import group
 from jaxsparse._stages.selective_grad import selective_grad
 from jaxsparse._step.api import apply_masks, apply_updates, enforce
 from jaxsparse._tools.config import from_config
+from jaxsparse._tools.flops import flops
 from jaxsparse._tools.inference import run_sparse, to_sparse
 from jaxsparse._tools.metrics import masks, metrics
 from jaxsparse._tools.plot import plot_masks
@@ -29,6 +30,7 @@ __all__ = [
     "default_filter",
     "dynamic",
     "enforce",
+    "flops",
     "from_config",
     "gmp",
     "group",

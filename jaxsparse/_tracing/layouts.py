@@ -49,8 +49,8 @@ def layouts(function: Callable[..., Any], params: PyTree, *args: Any) -> dict[st
 
 def run_on_shapes(
     function: Callable[..., Any], handler: Handler, params: PyTree, *args: Any
-) -> None:
-    """Shows `handler` every operation of a program, following all matrices. Computes nothing."""
+) -> Any:
+    """Shows `handler` every operation of a program, following all matrices. Returns its jaxpr."""
     names = [
         name
         for name, leaf in arrays(params).items()
@@ -63,7 +63,7 @@ def run_on_shapes(
         arguments = structure.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
         interpret(function, handler, names, everywhere=True)(*arguments)
 
-    jax.eval_shape(run, traced)
+    return jax.make_jaxpr(run)(traced)
 
 
 def _uses(operation: Operation) -> Iterator[tuple[Weight, Layout]]:
