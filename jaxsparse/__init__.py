@@ -19,6 +19,8 @@ from jaxsparse._tools.rescale import rescale
 from jaxsparse._tools.sparsify import sparsify
 from jaxsparse._tools.weight_files import load, save
 from jaxsparse._tracing.layouts import layouts
+from jaxsparse._training.explain import products
+from jaxsparse._training.gradient import value_and_grad
 
 __all__ = [
     "Layer",
@@ -37,6 +39,7 @@ __all__ = [
     "masks",
     "metrics",
     "plot_masks",
+    "products",
     "prune",
     "report",
     "rescale",
@@ -50,4 +53,5 @@ __all__ = [
     "ste",
     "to_sparse",
     "topk_mask",
+    "value_and_grad",
 ]

@@ -1,9 +1,12 @@
-"""Trains a small Flax model on scikit-learn's digits, dense and sparse.
+"""Trains a small Flax model on scikit-learn's digits, dense and sparse, and times a wide one.
 
 Run `python -m jaxsparse.demo [config.yaml]`. It needs the extra `demo`.
 """
 
 import argparse
+import functools
+import statistics
+import time
 from typing import Any
 
 import flax.linen as nn
@@ -19,16 +22,25 @@ import jaxsparse
 
 STEPS, BATCH = 1000, 64
 HIDDEN = "hidden*.kernel"
+WIDE, TIMED_STEPS = 3072, 12
 
 
 class MLP(nn.Module):
     """64 pixels to 10 digits, through the layers hidden1, hidden2 and head."""
 
+    width: int = 128
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for name in ("hidden1", "hidden2"):
-            x = nn.relu(nn.Dense(128, kernel_init=nn.initializers.he_normal(), name=name)(x))
+            x = nn.relu(nn.Dense(self.width, kernel_init=nn.initializers.he_normal(), name=name)(x))
         return nn.Dense(10, name="head")(x)
+
+    @nn.nowrap
+    def loss(self, params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+        """The mean cross-entropy."""
+        logits = jnp.asarray(self.apply(params, x))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
 
 def methods() -> dict[str, Any]:
@@ -50,12 +62,9 @@ def train(method: Any, params: Any, x: np.ndarray, y: np.ndarray, progress: Any)
     tx = optax.chain(method, optax.adam(optax.cosine_decay_schedule(1e-2, STEPS)))
     params, opt_state = jaxsparse.apply_masks(params, tx.init(params))
 
-    def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(MLP().apply(params, x), y).mean()
-
     @jax.jit
     def step(params: Any, opt_state: Any, x: jax.Array, y: jax.Array) -> tuple[Any, Any]:
-        updates, opt_state = tx.update(jax.grad(loss)(params, x, y), opt_state, params)
+        updates, opt_state = tx.update(jax.grad(MLP().loss)(params, x, y), opt_state, params)
         return jaxsparse.apply_updates(params, updates, opt_state)
 
     for batch in np.random.default_rng(0).integers(len(x), size=(STEPS, BATCH)):
@@ -64,8 +73,28 @@ def train(method: Any, params: Any, x: np.ndarray, y: np.ndarray, progress: Any)
     return params, opt_state
 
 
+def step_time(sparsity: Any, x: np.ndarray, y: np.ndarray) -> float:
+    """The seconds that a training step of a wide model takes, on the whole training set."""
+    model, tx = MLP(WIDE), jaxsparse.compact(sparsity, optax.adam(1e-3))
+    params = model.init(jax.random.key(0), x[:1])
+    params, opt_state = jaxsparse.apply_masks(params, tx.init(params))
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params: Any, opt_state: Any, x: jax.Array, y: jax.Array) -> tuple[Any, Any]:
+        _, grads = jaxsparse.value_and_grad(model.loss, sparsity)(params, opt_state, x, y)
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return jaxsparse.apply_updates(params, updates, opt_state)
+
+    times = []
+    for _ in range(TIMED_STEPS):
+        start = time.perf_counter()
+        params, opt_state = jax.block_until_ready(step(params, opt_state, x, y))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def main() -> None:
-    """Trains with each method, and prints held-out accuracy and measured sparsity."""
+    """Trains with each method, and prints held-out accuracy, measured sparsity and speed."""
     parser = argparse.ArgumentParser(prog="python -m jaxsparse.demo", description=MLP.__doc__)
     parser.add_argument("config", nargs="?", help="a YAML or JSON config to compare with dense")
     config = parser.parse_args().config
@@ -94,7 +123,13 @@ def main() -> None:
             lines.append(f"{name:8}{accuracy:10.1%}{_zeros(hidden):14.1%}{_zeros(params):11.1%}")
     if config is not None:
         print(jaxsparse.report(params, opt_state), end="\n\n")
-    print("\n".join(lines))
+    print("\n".join(lines), flush=True)
+    if config is None:
+        dense, sparse = (step_time(runs[name], x, y) for name in ("dense", "rigl"))
+        print(
+            f"\nA step at width {WIDE}: {1e3 * dense:.0f} ms dense, {1e3 * sparse:.0f} ms with "
+            f"rigl and value_and_grad ({dense / sparse:.1f}x the speed)"
+        )
 
 
 def _zeros(tree: Any) -> float:

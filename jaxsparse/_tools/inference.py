@@ -1,38 +1,62 @@
-"""Running a model's dense layers on `jax.experimental.sparse` arrays."""
+"""Running an unchanged model on weights that are stored sparse."""
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jaxsparse._core import options as _options
-from jaxsparse._core.compat import bind
 from jaxsparse._core.filters import FilterSpec, parse_filter, select
-from jaxsparse._core.layout_options import parse_layout
+from jaxsparse._core.layout_guess import SIDES
+from jaxsparse._core.layout_options import LayoutSpec, parse_layout, require_clear
+from jaxsparse._core.layouts import Layout
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import PyTree, arrays, listing, named, put
-from jaxsparse._products.slabs import Slabs, bcsr, slabs
+from jaxsparse._products import lists as _lists
+from jaxsparse._products.choice import DTYPES
+from jaxsparse._products.cpu import backend as cpu
+from jaxsparse._tracing.interpreter import Operation, interpret
+from jaxsparse._tracing.products import Product, products_in
+from jaxsparse._training import operations
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SparseKernel:
-    """A weight matrix from `to_sparse`."""
+    """A weight from `to_sparse`."""
 
-    matrix: Any  # a BCSR array of shape (outputs, inputs), in float32 at least
-    slabs: Slabs  # the same entries
-    axis: int = dataclasses.field(metadata={"static": True})  # the input axis of the original
-    precision: Any = dataclasses.field(metadata={"static": True})  # the original's dtype
+    lists: _lists.Lists  # by output, in float32 at least
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    dtype: Any = dataclasses.field(metadata={"static": True})  # the original's
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.layout.size("s"), self.layout.size("o"), self.layout.size("iew")
+
+    @property
+    def matrix(self) -> Any:
+        """A BCSR array of shape (outputs, inputs). The layers of a stack follow each other."""
+        from jax.experimental import sparse
+
+        (layers, outputs, inputs), (layer, row, column) = (
+            self._shape,
+            _lists.coordinates(self.lists),
+        )
+        rows = layer * outputs + row
+        order = jnp.argsort(rows, stable=True)
+        starts = jnp.searchsorted(rows[order], jnp.arange(layers * outputs + 1))
+        parts = self.lists.values[order], column[order].astype(jnp.int32), starts
+        return sparse.BCSR(parts, shape=(layers * outputs, inputs))
 
     def todense(self) -> jax.Array:
         """The original weight."""
-        return jnp.moveaxis(self.matrix.todense(), 1, self.axis).astype(self.precision)
+        matrices = _lists.to_dense(self.lists, self._shape)
+        return self.layout.from_matrices(matrices.mT).astype(self.dtype)
 
 
 def to_sparse(
@@ -40,15 +64,17 @@ def to_sparse(
     param_filter: FilterSpec = None,
     *,
     min_sparsity: float = 0.8,
+    layout: LayoutSpec = None,
     axis: int | None = None,
 ) -> PyTree:
-    """Converts pruned weight matrices to `jax.experimental.sparse` arrays, for `run_sparse`.
+    """Stores pruned weights in about 6 bytes for each kept entry, for `run_sparse`.
 
     Args:
       params: the weights. Call this outside `jit`.
-      param_filter: as for `static`. Only two-dimensional weights are converted.
-      min_sparsity: a matrix with fewer zeros stays dense, which is faster.
-      axis: as for `static`.
+      param_filter: as for `sparsify`. A convolution with a window is never converted.
+      min_sparsity: a weight with fewer zeros stays dense.
+      layout: as for `sparsify`.
+      axis: as for `sparsify`.
 
     Returns:
       `params`, where each converted weight is a node whose `matrix` is a BCSR array of shape
@@ -59,30 +85,35 @@ def to_sparse(
       10
     """
     weights, least = arrays(params), _options.fraction("min_sparsity", min_sparsity)
-    names = select(parse_filter(param_filter), weights)
+    options = parse_layout(layout, axis)
+    names = select(parse_filter(param_filter), weights, options)
+    layouts = options.resolve([name for name in names if weights[name].ndim > 1], weights)
+    options.check(layouts, weights)
     kernels, most = {}, 0.0
-    for name in (name for name in names if weights[name].ndim == 2):
-        inputs = parse_layout(axis=axis).resolve([name], weights)[name].inputs
-        dense = np.moveaxis(np.asarray(weights[name]), inputs, 1)
+    for name, own in layouts.items():
+        dense = np.asarray(weights[name])
+        if own.size("w") > 1 or not dense.size:
+            continue
         sparsity = 1 - np.count_nonzero(dense) / dense.size
         most = max(most, sparsity)
         if round(sparsity, 3) >= least:
-            wide = np.ascontiguousarray(dense, jnp.promote_types(dense.dtype, "float32"))
-            kernels[name] = SparseKernel(bcsr(wide), slabs(wide), inputs, dense.dtype)
+            wide = own.to_matrices(dense).mT.astype(jnp.promote_types(dense.dtype, "float32"))
+            kernels[name] = SparseKernel(_lists.from_dense(wide), own, dense.dtype)
     if not kernels:
         raise OptionError(
             "min_sparsity",
-            f"no two-dimensional weight reaches {least:g}; the sparsest has {most:.3g}. Prune "
-            "first, or lower min_sparsity. Convolutions are never converted.",
+            f"no weight matrix reaches {least:g}; the sparsest has {most:.3g}. Prune first, or "
+            "lower min_sparsity. Convolutions with a window are never converted.",
         )
+    require_clear({name: layouts[name] for name in kernels}, [SIDES])
     return put(params, kernels)
 
 
 def run_sparse(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets an unchanged model run on the result of `to_sparse`.
 
-    A matrix product with a converted weight becomes a sparse product. Any other use of that
-    weight gets it dense, so the result is the same within rounding.
+    On a CPU with the extra `cpu`, a product with a converted weight skips the zeros. Any other
+    use of that weight gets it dense, so the result is the same within rounding.
 
     Args:
       function: `function(params, *args, **kwargs)`, such as a Flax model's `apply`.
@@ -99,21 +130,28 @@ def run_sparse(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def forward(params: PyTree, *args: Any, **kwargs: Any) -> Any:
         kernels = {n: leaf for n, leaf in named(params, _is_kernel).items() if _is_kernel(leaf)}
-        traced, result = jax.make_jaxpr(
-            lambda dense: function(
-                put(params, dict(zip(kernels, dense)), _is_kernel), *args, **kwargs
-            ),
-            return_shape=True,
-        )([jax.eval_shape(SparseKernel.todense, kernel) for kernel in kernels.values()])
-        used: set[str] = set()
-        outputs = _evaluate(traced, list(kernels.values()), used)
-        if kernels and "dot_general" not in used:
+        obstacles = dict.fromkeys(kernels, "no matrix product takes them")
+
+        def handler(operation: Operation) -> list[jax.Array] | None:
+            for product in products_in(operation):
+                name = product.weight.name
+                if (obstacle := _obstacle(product, kernels[name])) is None:
+                    obstacles.pop(name, None)
+                    return _multiply(product, kernels[name])
+                if name in obstacles:
+                    obstacles[name] = obstacle
+            return None
+
+        # The compiler drops each dense copy that nothing reads.
+        result = interpret(function, handler, kernels)(densified(params), *args, **kwargs)
+        for obstacle in dict.fromkeys(obstacles.values()):
+            names = [name for name in obstacles if obstacles[name] == obstacle]
             warnings.warn(
-                f"run_sparse found no matrix product with {listing(kernels)} outside scan, cond "
-                "and remat, so nothing runs sparse. The dense weights will be faster.",
+                f"run_sparse makes {listing(names)} dense on every call, which is slower than "
+                f"leaving them out of to_sparse: {obstacle}.",
                 stacklevel=2,
             )
-        return jax.tree.unflatten(jax.tree.structure(result), map(_dense, outputs))
+        return result
 
     return forward
 
@@ -122,54 +160,39 @@ def _is_kernel(node: Any) -> bool:
     return isinstance(node, SparseKernel)
 
 
-def _dense(value: Any) -> Any:
-    return value.todense() if _is_kernel(value) else value
-
-
 def densified(params: PyTree) -> PyTree:
     """The inverse of `to_sparse`."""
-    return jax.tree.map(_dense, params, is_leaf=_is_kernel)
+    return jax.tree.map(lambda x: x.todense() if _is_kernel(x) else x, params, is_leaf=_is_kernel)
 
 
-def _evaluate(traced: Any, arguments: Sequence[Any], used: set[str]) -> list[Any]:
-    """Runs a traced function. `used` collects the operations that took a kernel as it is."""
-    jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments]))
+def _obstacle(product: Product, kernel: SparseKernel) -> str | None:
+    def roles(layout: Layout) -> list[str]:
+        letters = layout.letters.replace("w", "i").replace("e", "i")
+        return [letter for letter, size in zip(letters, layout.shape) if size > 1]
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
-
-    for eqn in jaxpr.eqns:
-        inputs = read(eqn.invars)
-        outputs = _with_kernel(eqn, inputs, used) if any(map(_is_kernel, inputs)) else None
-        if outputs is None:
-            outputs = bind(eqn, [_dense(value) for value in inputs])
-        else:
-            used.add(eqn.primitive.name)
-        values.update(zip(eqn.outvars, outputs))
-    return read(jaxpr.outvars)
+    if roles(product.layout) != roles(kernel.layout):
+        return (
+            "the model reads their axes in another way than to_sparse did. Give to_sparse "
+            "layout=jaxsparse.layouts(function, params, *args)"
+        )
+    if any(kind.dtype not in DTYPES for kind in operations.types(product)):
+        return "sparse products take float32, bfloat16 and float16"
+    if jax.default_backend() != "cpu":
+        return "it has sparse products on a CPU alone"
+    return operations.obstacle(product) or cpu.missing()
 
 
-def _with_kernel(eqn: Any, inputs: list[Any], used: set[str]) -> list[Any] | None:
-    """The results of an operation on a sparse kernel, or None if it needs the dense one."""
-    name = eqn.primitive.name
-    if name == "jit":
-        return _evaluate(eqn.params["jaxpr"], inputs, used)
-    if name == "transpose":
-        return [
-            dataclasses.replace(inputs[0], axis=eqn.params["permutation"].index(inputs[0].axis))
-        ]
-    if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
-        return [dataclasses.replace(inputs[0], precision=eqn.params["new_dtype"])]
-    if name != "dot_general":
-        return None
-    contracted, batched = eqn.params["dimension_numbers"]
-    side = int(_is_kernel(inputs[1]))
-    kernel, x = inputs[side], _dense(inputs[1 - side])
-    if batched[0] or tuple(contracted[side]) != (kernel.axis,) or jnp.iscomplexobj(x):
-        return None
-    x = jnp.moveaxis(x, contracted[1 - side][0], -1)
-    wide = jnp.promote_types(x.dtype, kernel.matrix.dtype)
-    y = kernel.slabs.times(x.reshape(-1, x.shape[-1]).astype(wide))
-    y = y.reshape(*x.shape[:-1], y.shape[-1]).astype(eqn.outvars[0].aval.dtype)
-    return [y if side else jnp.moveaxis(y, -1, 0)]
+def _multiply(product: Product, kernel: SparseKernel) -> list[jax.Array]:
+    def operands(product: Product, lists: _lists.Lists) -> tuple[Any, Any]:
+        values = lists.values
+        for dtype in (*product.weight.casts, jnp.float32):
+            values = values.astype(dtype)
+        return lists.starts[product.layers()], (lists.places, values)
+
+    def one(x: jax.Array, starts: jax.Array, entries: tuple[jax.Array, jax.Array]) -> jax.Array:
+        outputs = kernel.layout.size("o")
+        return cpu.times_listed(outputs, x.astype(jnp.float32), _lists.Lists(starts, *entries))
+
+    if not operations.token_count(product):
+        return product.operation.run()
+    return operations.replaced(product, operands, one, kernel.lists)

@@ -1,0 +1,1 @@
+"""Training with products that skip the pruned weights."""

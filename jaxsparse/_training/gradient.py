@@ -1,0 +1,67 @@
+"""`value_and_grad`: `jax.value_and_grad`, with products that skip the pruned weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsparse._core import options
+from jaxsparse._core.trees import PyTree, arrays, put
+from jaxsparse._products.choice import BACKENDS
+from jaxsparse._stages.masked_weights import masked_weights
+from jaxsparse._stages.sparsity import Sparsifier
+from jaxsparse._tracing.interpreter import interpret
+from jaxsparse._training.handler import SparseProducts
+
+
+def value_and_grad(
+    function: Callable[..., Any],
+    sparsifier: Sparsifier,
+    has_aux: bool = False,
+    *,
+    backend: str = "auto",
+) -> Callable[..., tuple[Any, PyTree]]:
+    """`jax.value_and_grad`, except that products with masked weights skip the pruned ones.
+
+    Each product takes the faster of the sparse and the dense way, for its platform, pattern and
+    density at that step. `products` tells which, and why.
+
+    Args:
+      function: `function(params, *args, **kwargs)`, which gives the loss.
+      sparsifier: the result of `sparsify`, of an algorithm or of `group`, as the optimizer has it.
+      has_aux: as for `jax.value_and_grad`.
+      backend: "auto", or one of "cpu", "blocks" and "tpu" to use it even where it is slower.
+
+    Returns:
+      A function of `(params, opt_state, *args, **kwargs)` that gives the value and the gradient.
+      Put it under `jit`. The gradient is exact at kept weights. At pruned ones it is zero, except
+      on the steps where the algorithm reads it.
+
+    Example:
+      >>> import jaxsparse
+      >>> sparsity = jaxsparse.static(0.5, init_method="topk")
+      >>> params = {"kernel": jnp.array([[0.0, 2.0], [3.0, 0.0]])}
+      >>> opt_state = optax.chain(sparsity, optax.sgd(0.1)).init(params)
+      >>> gradient = value_and_grad(lambda p, x: jnp.sum(x @ p["kernel"]), sparsity)
+      >>> loss, grads = gradient(params, opt_state, jnp.ones((1, 2)))
+      >>> float(loss), grads["kernel"].tolist()
+      (5.0, [[0.0, 1.0], [1.0, 0.0]])
+    """
+    backend = options.choice("backend", backend, BACKENDS)
+
+    @functools.wraps(function)
+    def gradient(params: PyTree, opt_state: optax.OptState, *args: Any, **kwargs: Any) -> Any:
+        masked = masked_weights(sparsifier, params, opt_state)
+        handler = SparseProducts(masked, backend)
+        sparse = interpret(function, handler, masked)
+        value, grads = jax.value_and_grad(sparse, has_aux=has_aux)(params, *args, **kwargs)
+        named, trimmed = arrays(grads), {}
+        for name in sorted(handler.unmasked):
+            wanted = masked[name].mask | masked[name].needs_whole_gradient
+            trimmed[name] = jnp.where(wanted, named[name], 0)
+        return value, put(grads, trimmed)
+
+    return gradient
