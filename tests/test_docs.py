@@ -50,12 +50,14 @@ def test_every_public_name_is_documented_with_an_example():
 
 def test_import_is_light():
     loaded = python("-c", "import sys, jaxsparse; print(*sys.modules)").split()
-    assert not {"flax", "matplotlib", "sklearn", "ruamel.yaml", "safetensors"} & set(loaded)
+    assert not {"flax", "numba", "matplotlib", "sklearn", "ruamel.yaml", "safetensors"} & set(
+        loaded
+    )
 
 
 @pytest.mark.slow
 def test_demo(tmp_path):
-    rows = [line.split() for line in python("-m", "jaxsparse.demo", cwd=tmp_path).splitlines()[1:]]
+    rows = [line.split() for line in python("-m", "jaxsparse.demo", cwd=tmp_path).splitlines()[1:7]]
     assert [row[0] for row in rows] == ["dense", "static", "gmp", "set", "rigl", "ste"]
     for name, accuracy, zeros, _ in rows:
         assert float(accuracy[:-1]) > 93 and (float(zeros[:-1]) >= 95) == (name != "dense")

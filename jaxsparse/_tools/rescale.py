@@ -1,16 +1,19 @@
 """`rescale`: an initialisation that suits the first masks."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxsparse._core.layout_guess import SIDES, STACK
-from jaxsparse._core.layout_options import LayoutSpec, parse_layout, require_clear
-from jaxsparse._core.layouts import Axes
+from jaxsparse._core.layout_options import LayoutOptions, LayoutSpec, parse_layout, require_clear
+from jaxsparse._core.layouts import Axes, Layout
+from jaxsparse._core.options import OptionError
 from jaxsparse._core.sharding import with_automatic_axes
-from jaxsparse._core.trees import PyTree, arrays, put
-from jaxsparse._stages.stage import facts_of
+from jaxsparse._core.trees import Arrays, PyTree, arrays, put
+from jaxsparse._stages.stage import stages_in
+from jaxsparse._stages.stored import check_fit
 
 
 def rescale(params: PyTree, opt_state: PyTree, *, layout: LayoutSpec = None) -> PyTree:
@@ -37,18 +40,29 @@ def rescale(params: PyTree, opt_state: PyTree, *, layout: LayoutSpec = None) -> 
       [8.0, 8.0]
     """
     weights = arrays(params)
-    facts = {name: own for name, own in facts_of(opt_state, weights).items() if "mask" in own}
-    layouts = {name: own["layout"] for name, own in facts.items()}
-    if layout is not None:
-        given = parse_layout(layout).resolve(facts, weights)
-        layouts |= {name: each for name, each in given.items() if not each.doubts}
+    masks, layouts = {}, {}
+    for state in stages_in(opt_state):
+        if state.sparsity is not None:
+            masks |= state.masks()
+            layouts |= _layouts(state, weights, layout)
+    check_fit(masks, weights)
     require_clear(layouts, [SIDES, STACK])
-    scaled = {
-        name: _scaled(weights[name], own["mask"], layouts[name].axes("iw"))
-        for name, own in facts.items()
-        if layouts[name].axes("iw")
-    }
+    inputs = {name: each.axes("iw") for name, each in layouts.items()}
+    scaled = {n: _scaled(weights[n], masks[n], axes) for n, axes in inputs.items() if axes}
     return put(params, scaled)
+
+
+def _layouts(state: Any, weights: Arrays, layout: LayoutSpec) -> dict[str, Layout]:
+    if layout is not None:
+        return parse_layout(layout).resolve(state.taken(), weights)
+    first, *others = map(LayoutOptions.restored, state.sparsity.rules() or [{}])
+    if all(options == first for options in others):
+        return first.resolve(state.taken(), weights)
+    if isinstance(state.sparsity.owners, jax.core.Tracer):
+        raise OptionError(
+            "layout", "is needed under jit and vmap where rules differ in theirs. Give it here too."
+        )
+    return {name: facts["layout"] for name, facts in state.describe(weights).items()}
 
 
 @functools.partial(jax.jit, static_argnames="inputs")

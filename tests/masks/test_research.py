@@ -1,6 +1,9 @@
 """State of an algorithm's own, scores from elsewhere, constant fan-in and `rescale`."""
 
+import functools
+
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -94,7 +97,8 @@ def test_fan_in_keeps_each_outputs_largest():
 def test_rescale_keeps_each_outputs_norm(letters, inputs):
     params = {"p": jnp.ones((6, 5, 4)), "bias": jnp.ones(3)}
     state = static(0.8, layout=letters).init(params)
-    scaled, _ = jaxsparse.apply_masks(jaxsparse.rescale(params, state, layout=letters), state)
+    rescale = jax.jit(functools.partial(jaxsparse.rescale, layout=letters))
+    scaled, _ = jaxsparse.apply_masks(rescale(params, state), state)
     is_alive, fan_in = masks(state)["p"].any(inputs), params["p"].sum(inputs)
     np.testing.assert_allclose((scaled["p"] ** 2).sum(inputs), fan_in * is_alive, rtol=1e-5)
     np.testing.assert_array_equal(scaled["bias"], params["bias"])
