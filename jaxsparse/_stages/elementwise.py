@@ -73,12 +73,18 @@ def sums_over_weights(optimizer: Any, params: PyTree, weights: Arrays) -> bool:
 def _first_step(optimizer: Any, params: PyTree, weights: Arrays) -> core.Jaxpr:
     """The program of `init` and one `update`, from the weights and then the gradients."""
 
-    def step(weights: Arrays, grads: Arrays) -> Any:
-        tree, extra = put(params, weights), {"value": jnp.float32(1)}
+    def step(weights: Arrays, grads: Arrays, **extra: Any) -> Any:
+        tree = put(params, weights)
         return optimizer.update(put(params, grads), optimizer.init(tree), tree, **extra)
 
     shapes = {name: jax.ShapeDtypeStruct(w.shape, w.dtype) for name, w in weights.items()}
-    return jax.make_jaxpr(step)(shapes, shapes).jaxpr
+    for extra in {}, {"value": jnp.float32(1)}:
+        try:
+            return jax.make_jaxpr(step)(shapes, shapes, **extra).jaxpr
+        except (TypeError, ValueError) as error:
+            failure = error
+    problem = "needs more than gradients and the loss, which would not fit packed weights"
+    raise OptionError("optimizer", f"{problem}. {PLAIN}") from failure
 
 
 def _starts_from_zeros(optimizer: Any, params: PyTree, packed: Arrays) -> bool:
@@ -86,7 +92,7 @@ def _starts_from_zeros(optimizer: Any, params: PyTree, packed: Arrays) -> bool:
         small = {name: jnp.ones((1,) * w.ndim, w.dtype) for name, w in arrays(params).items()}
         state = OptimizerArrays(optimizer.init(put(params, small)), small)
     own = [slot for _, slot in state.others() if slot.name in packed and slot.role == UNKNOWN]
-    return not any(np.any(slot.value) for slot in own if slot.is_entrywise(small))
+    return not any(np.asarray(slot.value).any() for slot in own if slot.is_entrywise(small))
 
 
 def _operations(jaxpr: core.Jaxpr) -> Iterator[tuple[Any, ...]]:

@@ -27,6 +27,7 @@ _ROLES = {
     ("ScaleByBeliefState", "nu"): DIVISOR,
     ("COCOBState", "init_particles"): ORIGIN,
     ("MadgradState", "x0"): ORIGIN,
+    ("MechanicState", "x0"): ORIGIN,
     ("SAMState", "cache"): ORIGIN,
     ("ProdigyState", "params0"): REFERENCE,
     ("DoGState", "init_params"): REFERENCE,

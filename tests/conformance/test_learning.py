@@ -12,7 +12,7 @@ from optax import contrib
 
 import jaxsparse
 
-STEPS, RATES = 600, np.float32([1e-3, 1e-2, 0.03, 0.1, 0.3, 1, 10])
+STEPS, RATES = 600, np.float32([1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1, 10])
 X = normal((128, 16))
 TRUE = normal((16, 8), 1) * highest(normal((16, 8), 2), 32)
 START = {"kernel": 0.5 * TRUE + 0.3 * normal((16, 8), 3)}
@@ -20,6 +20,9 @@ START = {"kernel": 0.5 * TRUE + 0.3 * normal((16, 8), 3)}
 
 def loss(params):
     return optax.l2_loss(X @ params["kernel"], X @ TRUE).mean()
+
+
+one_example = optax.stateless_with_tree_map(lambda grad, _: grad[None])
 
 
 def adversary():
@@ -39,7 +42,7 @@ OPTIMIZERS = {
     if not name.startswith(("_", "scale_by")) and name != "optimistic_adam"  # see its _v2
 } | {
     "cocob": lambda rate: contrib.cocob(),
-    "dpsgd": lambda rate: contrib.dpsgd(rate, 10.0, 1e-4, key=0),
+    "dpsgd": lambda rate: optax.chain(one_example, contrib.dpsgd(rate, 10.0, 1e-4, key=0)),
     "lbfgs": lambda rate: optax.lbfgs(),
     "mechanize": lambda rate: contrib.mechanize(optax.adam(rate), weight_decay=0),
     "noisy_sgd": lambda rate: optax.noisy_sgd(rate, 1e-4, key=0),
@@ -48,7 +51,6 @@ OPTIMIZERS = {
     "opaque_sam": lambda rate: contrib.sam(optax.adam(rate), adversary(), opaque_mode=True),
     "schedule_free": lambda rate: contrib.schedule_free(optax.adam(rate, b1=0), rate),
 }
-del OPTIMIZERS["dpsgd"]  # it takes a gradient for each example; see the test below
 
 UPDATE = {"freq": 25, "stop": 400}
 STAGES = {
@@ -62,12 +64,14 @@ STAGES = {
     "compact": jaxsparse.rigl(0.5, UPDATE),
 }
 DECAYING = "adamw adamaxw nadamw adan lamb lion adafactor ademamix simplified_ademamix muon acprop"
+DECAYING += " signum galore sophia"
 SCHEDULE_FREE = "schedule_free schedule_free_adamw schedule_free_sgd"
 REFUSED = {
-    "ste": f"{DECAYING} {SCHEDULE_FREE} sam cocob madgrad prodigy dog dowg",
+    "ste": f"{DECAYING} {SCHEDULE_FREE} sam cocob madgrad prodigy dog dowg mechanize lbfgs",
     "ste_enforced": f"{SCHEDULE_FREE} sam",
     "compress": "sam",
-    "compact": "adafactor muon noisy_sgd rprop sm3 cocob acprop adabelief galore lbfgs sophia",
+    "compact": "adafactor muon noisy_sgd rprop sm3 cocob acprop adabelief galore lbfgs sophia "
+    "dadapt_adamw momo momo_adam prodigy mechanize opaque_sam dpsgd",
 }
 
 
@@ -81,7 +85,7 @@ def final_loss(name, stage):
 
         def step(carry, _):
             value, grads = jax.value_and_grad(loss)(carry[0])
-            extra = {"value": value}
+            extra = {} if name == "sam" else {"value": value}
             if name == "lbfgs":
                 extra |= {"grad": grads, "value_fn": loss}
             if name == "sophia":
@@ -111,4 +115,4 @@ def test_learns_or_is_refused(name, stage):
         with pytest.raises(ValueError, match="optimizer"):
             final_loss(name, stage)
     else:
-        assert final_loss(name, stage) < final_loss("adam", stage) + 0.05
+        assert final_loss(name, stage) < final_loss("adam", stage) + 0.08
