@@ -1,12 +1,15 @@
-"""LeNet-300-100 on Fashion-MNIST, hidden layers sparse: `python -m benchmarks.accuracy`.
+"""Test accuracy on Fashion-MNIST of each method and recipe: `python -m benchmarks.accuracy`.
 
-The data is Zalando Research's, from Debian's package dataset-fashion-mnist.
+The recipes, and the training loop, are the code of docs/recipes.md. The data is Zalando
+Research's, from Debian's package dataset-fashion-mnist.
 """
 
 import argparse
-import functools
 import gzip
+import itertools
 import pathlib
+import re
+import tempfile
 from typing import Any
 
 import jax
@@ -16,28 +19,37 @@ import optax
 
 import jaxsparse
 
-STEPS, BATCH, LAST_UPDATE = 3000, 128, 2250
-LAYERS = {"hidden1": (784, 300), "hidden2": (300, 100), "head": (100, 10)}
-UPDATE = {"freq": 100, "stop": LAST_UPDATE}
-DROP = {"type": "cosine", "init": 0.3, "half_period": LAST_UPDATE}
-METHODS = ("dense", "static", "set", "rigl", "gmp", "ste", "ste-100")
+PAGE = pathlib.Path(__file__).parents[1] / "docs/recipes.md"
+BATCH = 128
+# name: (widths, steps, optimizer)
+MODELS = {
+    "lenet": ([784, 300, 100, 10], 3000, optax.adam(optax.cosine_decay_schedule(3e-3, 3000))),
+    "deep": ([784, 256, 256, 256, 256, 256, 10], 300, optax.sgd(0.05, momentum=0.9)),
+}
+# name: (the sparsifier, whether to rescale), in the page's terms
+METHODS = {
+    "dense": ("dense", False),
+    "static": ("jaxsparse.static(level, param_filter=hidden)", True),
+    "set": ("jaxsparse.set(level, update, drop, param_filter=hidden)", True),
+    "rigl": ("jaxsparse.rigl(level, update, drop, param_filter=hidden)", True),
+    "gmp": ("jaxsparse.gmp(ramp, update, param_filter=hidden)", False),
+    "ste": ("jaxsparse.ste(ramp, param_filter=hidden)", False),
+    "ste every 100 steps": ("jaxsparse.ste(ramp, update, param_filter=hidden)", False),
+}
+WITHOUT_LEVEL = ("dense", "SR-STE")
 
 
-def config(method: str, level: float) -> dict[str, Any]:
-    """The recipe of one method."""
-    rewiring = {"sparsity": level, "update": UPDATE, "drop_fraction": DROP}
-    ramp = {"sparsity": {"type": "cubic", "final": level, "end": 2200}, "update": UPDATE}
-    options = {
-        "static": {"sparsity": level},
-        "set": rewiring,
-        "rigl": rewiring,
-        "gmp": ramp,
-        "ste": ramp | {"update": None},
-        "ste-100": ramp | {"algorithm": "ste"},
-    }
-    if method == "dense":
-        return {"sparsity": None}
-    return {"algorithm": method, "param_filter": "hidden*.kernel", **options[method]}
+def programs() -> tuple[str, dict[str, str]]:
+    """The page's training loop, and for each method the code that sets `trained`."""
+    shared, *sections = PAGE.read_text().split("\n## ")
+    blocks = re.compile(r"```python\n(.*?)```", re.DOTALL)
+    found = {}
+    for name, (sparsifier, rescale) in METHODS.items():
+        found[name] = f"trained = train({sparsifier}, params, rescale={rescale})"
+    for section in sections:
+        if "trained" in (code := "".join(blocks.findall(section))):
+            found[section.partition("\n")[0]] = code
+    return blocks.findall(shared)[-1], found
 
 
 def read(folder: pathlib.Path, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -52,58 +64,70 @@ def read(folder: pathlib.Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 def forward(params: Any, x: jax.Array) -> jax.Array:
     """The logits."""
-    for name in LAYERS:
-        x = x @ params[name]["kernel"] + params[name]["bias"]
-        x = x if name == "head" else jax.nn.relu(x)
-    return x
+    for i in range(1, len(params)):
+        x = jax.nn.relu(x @ params[f"hidden{i}"]["kernel"] + params[f"hidden{i}"]["bias"])
+    return x @ params["head"]["kernel"] + params["head"]["bias"]
 
 
-def train(spec: dict[str, Any], seed: jax.Array, x: jax.Array, y: jax.Array) -> Any:
-    """The weights after one run."""
-    *keys, order = jax.random.split(jax.random.key(seed), len(LAYERS) + 1)
+def loss(params: Any, batch: Any) -> jax.Array:
+    """The cross-entropy."""
+    logits = forward(params, batch["x"])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+
+
+def setting(model: str, seed: int, x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+    """The names that the page's first block defines, for this model and data."""
+    widths, steps, optimizer = MODELS[model]
+    names = [*(f"hidden{i}" for i in range(1, len(widths) - 1)), "head"]
+    keys, init = jax.random.split(jax.random.key(seed), len(names)), jax.nn.initializers.he_normal()
     params = {
-        name: {"kernel": jax.nn.initializers.he_normal()(key, shape), "bias": jnp.zeros(shape[1])}
-        for key, (name, shape) in zip(keys, LAYERS.items())
+        name: {"kernel": init(key, shape), "bias": jnp.zeros(shape[1])}
+        for key, name, shape in zip(keys, names, itertools.pairwise(widths))
     }
-    adam = optax.adam(optax.cosine_decay_schedule(3e-3, STEPS))
-    tx = optax.chain(jaxsparse.sparsify(spec, seed=seed), adam)
-
-    def loss(params: Any, batch: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(
-            forward(params, x[batch]), y[batch]
-        ).mean()
-
-    def step(carry: Any, batch: jax.Array) -> tuple[Any, None]:
-        params, state = carry
-        updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
-        return jaxsparse.apply_updates(params, updates, state), None
-
-    batches = jax.random.randint(order, (STEPS, BATCH), 0, len(x))
-    return jax.lax.scan(step, jaxsparse.apply_masks(params, tx.init(params)), batches)[0][0]
+    order = np.random.default_rng(seed).integers(len(x), size=(steps, BATCH))
+    batches = {"x": jnp.asarray(x[order]), "y": jnp.asarray(y[order], jnp.int32)}
+    return {
+        **{"jax": jax, "jnp": jnp, "optax": optax, "jaxsparse": jaxsparse},
+        **{"forward": forward, "loss": loss, "params": params, "hidden": "hidden*.kernel"},
+        **{"steps": steps, "optimizer": optimizer, "batches": batches},
+        "batch": jax.tree.map(lambda stack: stack[0], batches),
+    }
 
 
 def main() -> None:
     """Prints test accuracy, as the mean and the sample deviation over the seeds."""
+    loop, methods = programs()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=pathlib.Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--model", choices=MODELS, default="lenet")
+    parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
     parser.add_argument("--levels", type=float, nargs="+", default=[0.9, 0.98])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--no-rescale", action="store_true", help="leave `rescale` out")
     options = parser.parse_args()
     (x, y), (x_test, y_test) = read(options.data, "train"), read(options.data, "t10k")
     x, x_test = ((images - x.mean()) / x.std() for images in (x, x_test))
 
-    for method in METHODS:
-        for level in [0.0] if method == "dense" else options.levels:
-            run = jax.jit(functools.partial(train, config(method, level)))
-            results = [run(seed, x, y.astype(np.int32)) for seed in range(options.seeds)]
-            scores = [100 * np.mean(forward(p, x_test).argmax(-1) == y_test) for p in results]
-            zeros = np.mean([np.mean(p["hidden1"]["kernel"] == 0) for p in results])
+    for method in options.methods:
+        code = methods[method].replace("rescale=True", f"rescale={not options.no_rescale}")
+        for level in options.levels[:1] if method in WITHOUT_LEVEL else options.levels:
+            scores = []
+            for seed in range(options.seeds):
+                names = setting(options.model, seed, x, y) | {"level": level}
+                exec(loop + code, names)
+                trained = names["trained"]
+                names.clear()  # its functions hold it, and with it a gigabyte of batches
+                scores.append(100 * np.mean(forward(trained, x_test).argmax(-1) == y_test))
+            hidden = [layer["kernel"].ravel() for name, layer in trained.items() if name != "head"]
             print(
-                f"{method:7} target {level:4.0%}  zeros {zeros:6.1%}  "
+                f"{method:38} hidden zeros {np.mean(np.concatenate(hidden) == 0):6.1%}  "
                 f"accuracy {np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f}",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as cache:  # the seeds share their compiled programs
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        main()
