@@ -26,15 +26,15 @@ MODELS = {
     "lenet": ([784, 300, 100, 10], 3000, optax.adam(optax.cosine_decay_schedule(3e-3, 3000))),
     "deep": ([784, 256, 256, 256, 256, 256, 10], 300, optax.sgd(0.05, momentum=0.9)),
 }
-# name: (the sparsifier, whether to rescale), in the page's terms
+# Sparsifiers, in the page's terms
 METHODS = {
-    "dense": ("dense", False),
-    "static": ("jaxsparse.static(level, param_filter=hidden)", True),
-    "set": ("jaxsparse.set(level, update, drop, param_filter=hidden)", True),
-    "rigl": ("jaxsparse.rigl(level, update, drop, param_filter=hidden)", True),
-    "gmp": ("jaxsparse.gmp(ramp, update, param_filter=hidden)", False),
-    "ste": ("jaxsparse.ste(ramp, param_filter=hidden)", False),
-    "ste every 100 steps": ("jaxsparse.ste(ramp, update, param_filter=hidden)", False),
+    "dense": "dense",
+    "static": "jaxsparse.static(level, param_filter=hidden)",
+    "set": "jaxsparse.set(level, update, drop, param_filter=hidden)",
+    "rigl": "jaxsparse.rigl(level, update, drop, param_filter=hidden)",
+    "gmp": "jaxsparse.gmp(ramp, update, param_filter=hidden)",
+    "ste": "jaxsparse.ste(ramp, param_filter=hidden)",
+    "ste every 100 steps": "jaxsparse.ste(ramp, update, param_filter=hidden)",
 }
 WITHOUT_LEVEL = ("dense", "SR-STE")
 
@@ -44,8 +44,8 @@ def programs() -> tuple[str, dict[str, str]]:
     shared, *sections = PAGE.read_text().split("\n## ")
     blocks = re.compile(r"```python\n(.*?)```", re.DOTALL)
     found = {}
-    for name, (sparsifier, rescale) in METHODS.items():
-        found[name] = f"trained = train({sparsifier}, params, rescale={rescale})"
+    for name, sparsifier in METHODS.items():
+        found[name] = f"trained = train({sparsifier}, params, rescale)"
     for section in sections:
         if "trained" in (code := "".join(blocks.findall(section))):
             found[section.partition("\n")[0]] = code
@@ -103,20 +103,22 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
     parser.add_argument("--levels", type=float, nargs="+", default=[0.9, 0.98])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--no-rescale", action="store_true", help="leave `rescale` out")
+    parser.add_argument(
+        "--rescale", action="store_true", help="for the methods that are no recipes"
+    )
     options = parser.parse_args()
     (x, y), (x_test, y_test) = read(options.data, "train"), read(options.data, "t10k")
     x, x_test = ((images - x.mean()) / x.std() for images in (x, x_test))
 
     for method in options.methods:
-        code = methods[method].replace("rescale=True", f"rescale={not options.no_rescale}")
         for level in options.levels[:1] if method in WITHOUT_LEVEL else options.levels:
             scores = []
             for seed in range(options.seeds):
-                names = setting(options.model, seed, x, y) | {"level": level}
-                exec(loop + code, names)
+                names = setting(options.model, seed, x, y)
+                names |= {"level": level, "rescale": options.rescale}
+                exec(loop + methods[method], names)
                 trained = names["trained"]
-                names.clear()  # its functions hold it, and with it a gigabyte of batches
+                names.clear()  # its functions hold it, and with it the gigabyte of batches
                 scores.append(100 * np.mean(forward(trained, x_test).argmax(-1) == y_test))
             hidden = [layer["kernel"].ravel() for name, layer in trained.items() if name != "head"]
             print(

@@ -12,6 +12,7 @@ from jaxsparse._core.layouts import Shape
 from jaxsparse._numerics.mx import FORMATS, Codec, block_scales, from_codes, to_codes
 
 _TILE = 1 << 16  # entries at a time, so that the temporaries stay in the CPU's cache
+_SAMPLE = 1 << 12
 _BLOCK_SIZES = (32, 128, 64, 16, 8)
 _DISTINCT_FORMATS = (
     *("mxfp4", "mxfp6-e2m3", "mxfp6-e3m2"),
@@ -72,7 +73,9 @@ def find_grid(array: np.ndarray, block_sizes: Sequence[int] = _BLOCK_SIZES) -> C
     if not formats or not array.any():
         return None
     spans = itertools.combinations(range(array.ndim + 1), 2)
-    views = dict.fromkeys(_merged(array.shape, start, stop) for start, stop in spans)
+    merged = dict.fromkeys(_merged(array.shape, start, stop) for start, stop in spans)
+    # In blocks of one, every bfloat16 value would be on a grid.
+    views = [view for view in merged if view[1] >= min(block_sizes)]
     codecs = [
         Codec(name, size, view, 1) for name in formats for size in block_sizes for view in views
     ]
@@ -83,13 +86,11 @@ def find_grid(array: np.ndarray, block_sizes: Sequence[int] = _BLOCK_SIZES) -> C
 
 
 def _mantissa_bits(array: np.ndarray) -> int:
-    """How many bits after the leading one any entry uses."""
-    used = int(np.bitwise_or.reduce(array.view(f"u{array.itemsize}"), axis=None))
-    available = jnp.finfo(array.dtype).nmant
-    used |= 1 << available
-    needed = available - ((used & -used).bit_length() - 1)
-    # Small float16 weights are subnormal, and their leading one is further down.
-    return 0 if array.dtype == np.float16 else needed
+    """How many bits after the leading one a sample of the entries uses. The rest may use more."""
+    with np.errstate(over="ignore"):
+        sample = array.flat[:: array.size // _SAMPLE | 1].astype(np.float32)
+    used = int(np.bitwise_or.reduce(sample.view(np.uint32))) | 1 << 23
+    return 24 - (used & -used).bit_length()
 
 
 def _merged(shape: Shape, start: int, stop: int) -> Shape:

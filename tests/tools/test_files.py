@@ -73,7 +73,7 @@ def test_any_tensor_returns_bit_for_bit(path):
 def test_compressed_weights_are_packed(path, format, dtype):
     scales = 2.0 ** np.linspace(-120, 120, 16)[None]
     params = {n: (normal((70, 16), i) * scales).astype(dtype) for i, n in enumerate(["a", "b"])}
-    stages = jaxsparse.static(0.8, param_filter="a"), jaxsparse.compress(format, "*")
+    stages = jaxsparse.static(0.8, param_filter="a"), jaxsparse.compress(format, "*", layout="io")
     params, state = settled(params, *stages)
     save(path, params, state)
     assert_same_bits(load(path), params)

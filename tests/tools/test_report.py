@@ -190,10 +190,17 @@ def test_grids_are_found_from_the_values():
         "c": {"kernel": mx_reference(weight, "mxfp4", block=16)},
         "d": {"kernel": weight.astype(jnp.bfloat16)},
         "e": {"weight": weight},  # 2:4 along its outputs
+        "f": {"kernel": normal((1, 1, 8, 8), dtype=jnp.bfloat16)},
+        "g": {"kernel": mx_reference(weight * 2.0**-16, "mxfp4").astype(jnp.float16)},
     }
     found = [(row.pattern, row.grid) for row in report(params).rows]
     grids = ["mxfp4", "mxfp8", "mxfp4/16", None]
-    assert found == [*(("2:4", grid) for grid in grids), (None, None)]
+    assert found == [
+        *(("2:4", grid) for grid in grids),
+        (None, None),
+        (None, None),
+        ("2:4", "mxfp4"),
+    ]
     assert "2:4 mxfp4" in str(report(params))
 
 
@@ -203,3 +210,12 @@ def test_dense_vectors_fold_away():
     text = str(report(params, state))
     assert "(7 dense vectors)" in text and "n0.scale" in text and "n1.scale" not in text
     assert "n1.scale" in report(params, state).text(fold=False)
+
+
+def test_metrics_on_a_mesh():
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    sharding = jax.NamedSharding(mesh, jax.P(None, "x"))
+    params = {"kernel": jax.device_put(normal((8, 16)), sharding)}
+    params, state = jaxsparse.apply_masks(params, static(0.25, pattern="channel").init(params))
+    found = jaxsparse.metrics(state, params)
+    assert (found["sparsity/model"], found["sparsity/dead_outputs"]) == (0.25, 4)
