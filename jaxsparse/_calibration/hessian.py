@@ -1,0 +1,67 @@
+"""Making a Hessian safe to invert, and the weights that undo earlier layers' errors."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse._calibration.statistics import Statistics
+
+# Undoing the whole error would also fit the part of it that is peculiar to the calibration data.
+_CORRECTED_SHARE = 0.6
+
+
+class Objective(NamedTuple):
+    """The loss `trace(D' hessian D)`, where `D = scale * weights - target`.
+
+    `scale` is the size of what each input says beyond the others. In these units, zeroing one
+    weight costs its square once the others have made up for it.
+    """
+
+    hessian: jax.Array
+    scale: jax.Array  # (groups, inputs, 1)
+    target: jax.Array
+
+
+def objective(weights: jax.Array, statistics: Statistics) -> Objective:
+    """The layer's output error on the data, plus a pull towards `weights` where data is scarce.
+
+    An input that is rare or dead here will not be so elsewhere. So each one is damped by a share
+    of the typical input as well as of itself, and more so with few tokens for each input.
+    """
+    own = diagonal(statistics.hessian)
+    live = jnp.where(own > 0, own, jnp.nan)
+    typical = jnp.nan_to_num(jnp.nanmedian(live, axis=1, keepdims=True), nan=1)
+    scarcity = weights.shape[1] / statistics.tokens
+    damping = 0.01 * own + scarcity * (0.2 * own + 0.7 * typical)
+
+    size = jnp.sqrt(own + damping)
+    hessian = (statistics.hessian + damping * jnp.eye(own.shape[1])[None]) / size / size.mT
+    inverted = inverse(hessian)
+    target = weights * size + _CORRECTED_SHARE * inverted @ (statistics.drift / size)
+    unexplained = jax.lax.rsqrt(diagonal(inverted))
+    hessian = hessian / unexplained / unexplained.mT
+    return Objective(hessian, size * unexplained, target * unexplained)
+
+
+def diagonal(matrices: jax.Array) -> jax.Array:
+    """As (groups, inputs, 1)."""
+    return jnp.diagonal(matrices, axis1=1, axis2=2)[..., None]
+
+
+def inverse(matrices: jax.Array) -> jax.Array:
+    """Of positive definite matrices."""
+    factor = inverse_factor(matrices)
+    return factor.mT @ factor
+
+
+def inverse_factor(matrices: jax.Array) -> jax.Array:
+    """The upper triangular U for which U'U is the inverse of each positive definite matrix."""
+    # Cholesky's factor of the matrix with its order reversed, inverted, and reversed again.
+    lower = jax.lax.linalg.cholesky(matrices[:, ::-1, ::-1], symmetrize_input=False)
+    return _invert_lower(lower)[:, ::-1, ::-1]
+
+
+def _invert_lower(lower: jax.Array) -> jax.Array:
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[1], dtype=lower.dtype), lower.shape)
+    return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
