@@ -26,7 +26,7 @@ class Layers(NamedTuple):
         """Each layer of a weight."""
         return [cls(name, layout, (index,)) for index in range(layout.size("s"))]
 
-    def read(self, weight: jax.Array) -> jax.Array:
+    def read(self, weight: jax.Array | np.ndarray) -> jax.Array:
         """These layers of `weight`, in groups. The rest of a stack is not copied."""
         layers = [weight[self._place(index)] for index in self.indices]
         matrices = jnp.concatenate([self._single.to_matrices(layer) for layer in layers])

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsparse._calibration.layers import Layers
 from jaxsparse._calibration.pruning import Selection
-from jaxsparse._calibration.statistics import input_norms
+from jaxsparse._calibration.statistics import Statistics, input_norms
 from jaxsparse._calibration.walk import Walk
 from jaxsparse._masks.plan import Plan
 
@@ -16,7 +16,8 @@ _BINS = 1 << 14  # the upper bits of a float32
 
 def kept_counts(plans: Iterable[Plan], walk: Walk) -> dict[Layers, np.ndarray]:
     """The `counts` of `Selection.best`."""
-    counts, norms = {}, None
+    counts: dict[Layers, np.ndarray] = {}
+    norms: dict[Layers, Statistics] = {}
     for plan in plans:
         own = [layers for layers in walk.plain + walk.order if layers.name in plan.grids]
         by_name = plan.counts(plan.rule.level(0, 0))
@@ -34,14 +35,16 @@ def kept_counts(plans: Iterable[Plan], walk: Walk) -> dict[Layers, np.ndarray]:
     return counts
 
 
-def _histograms(plan: Plan, layers: Layers, walk: Walk, statistics: tuple | None) -> np.ndarray:
+def _histograms(
+    plan: Plan, layers: Layers, walk: Walk, statistics: Statistics | None
+) -> np.ndarray:
     """For each layer, how many units have each share of its output's energy.
 
     Raw scores would not do, since one layer's outputs may be a thousand times another's.
     """
     energy = walk.original(layers).astype(jnp.float32) ** 2
     if statistics is not None:
-        energy *= statistics[1] + jnp.median(statistics[1]) / 10 + 1e-30
+        energy *= statistics.hessian + jnp.median(statistics.hessian) / 10 + 1e-30
     rows = energy.reshape(len(layers.indices), -1)
     shares = rows / jnp.maximum(rows.sum(axis=1, keepdims=True), 1e-37)
     keys = np.asarray(Selection.of(plan.rule, layers).keys(shares.reshape(energy.shape))) >> 18

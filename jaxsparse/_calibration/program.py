@@ -25,8 +25,8 @@ _product.def_abstract_eval(
 )
 
 # Operations through which a change in a product's result passes entry by entry, at its size.
-_PASSING = ("add", "reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type")
-_PASSING += ("copy", "name", "sharding_constraint")
+_PASSING = {"add", "reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
+_PASSING |= {"copy", "name", "sharding_constraint"}
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -35,12 +35,12 @@ class Site(NamedTuple):
 
     position: int
     rows: core.Var
-    result: core.Var
+    result: Any
     end: core.Var  # the result, once its bias and the residual stream have been added
     readers: list[core.Var]  # the results of the next layers that depend on it
 
 
-def variables(atoms: Iterable[Any]) -> list[core.Var]:
+def variables(atoms: Iterable[Any]) -> list[Any]:
     """`atoms`, less the literals."""
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
@@ -123,7 +123,7 @@ class Program:
             found = self.run(positions, self.constants)[indices]
         return Layers(name, layouts[name], tuple(np.asarray(found).tolist()), eqn.params["groups"])
 
-    def _end(self, variable: core.Var) -> core.Var:
+    def _end(self, variable: Any) -> core.Var:
         while len(self.read_at[variable]) == 1:
             eqn = self.eqns[self.read_at[variable][0]]
             if eqn.primitive.name not in _PASSING:
@@ -140,8 +140,10 @@ class Program:
         For the last layer it is the next product of any kind, or the input of one that is as
         wide and costly as a vocabulary head.
         """
-        reached, beyond = set(self.eqns[start].outvars), set()
-        readers, last_resort = [], []
+        reached = set(self.eqns[start].outvars)
+        beyond: set[core.Var] = set()
+        readers: list[core.Var] = []
+        last_resort: list[core.Var] = []
         for position in range(start + 1, len(self.eqns)):
             eqn = self.eqns[position]
             inputs = variables(eqn.invars)
@@ -203,7 +205,7 @@ def _trace(
 
     def flat(values: list[Any], inputs: list[Any]) -> None:
         given = dict(zip(places, inputs))
-        batch = structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        batch = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
         interpret(model, mark, layouts, flatten=True)(
             put(params, dict(zip(weights, values))), batch
         )

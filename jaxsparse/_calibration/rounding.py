@@ -60,8 +60,8 @@ def corrected(
     element, kept = FORMATS[codec.format], weights != 0
     target = target / scale
     cost = jnp.broadcast_to((scale / scale.max()) ** 2, weights.shape)
-    matrices = (ungrouped(array, feature_groups) for array in (target * kept, cost))
-    scales = grouped(_best_scales(*matrices, codec), feature_groups)
+    matrices, cost = ungrouped(target * kept, feature_groups), ungrouped(cost, feature_groups)
+    scales = grouped(_best_scales(matrices, cost, codec), feature_groups)
     orders = jnp.argsort(-(diagonal(hessian) * scale**2)[..., 0], axis=1)
     run = min(BLOCK, weights.shape[1])
 

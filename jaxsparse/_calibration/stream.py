@@ -66,10 +66,8 @@ class Stream:
         # biases. Inside, its index would give each block a program of its own to compile.
         fixed = [v for v in read if v not in program.varying]
         constants = program.run(program.needed(fixed), self.given)
-        products = [i for i in moving if i in program.layers_at]
-        matrices = {
-            layers: self.matrices(layers) for layers in map(program.layers_at.get, products)
-        }
+        products = [program.layers_at[i] for i in moving if i in program.layers_at]
+        matrices = {layers: self.matrices(layers) for layers in products}
         shared = [constants[v] for v in fixed], list(matrices.values())
 
         def on_batch(shared: Any, values: list[jax.Array], argument: Any) -> Any:

@@ -67,7 +67,7 @@ class Walk:
             for same in by_shape(batches)
         }
         self.order = list(dict.fromkeys(x for program in self.programs for x in program.sites))
-        used = collections.defaultdict(list)
+        used: dict[str, list[int]] = collections.defaultdict(list)
         for layers in self.order:
             used[layers.name] += layers.indices
         if missed := [n for n, x in multiplied.items() if sorted(used[n]) != [*range(x.size("s"))]]:
@@ -111,7 +111,7 @@ class Walk:
         return layers.read(self.weights[layers.name])
 
     def measured(
-        self, measure: Measure, weights: Arrays, matrices: Callable[[Layers], jax.Array]
+        self, measure: Measure, weights: dict[str, Any], matrices: Callable[[Layers], jax.Array]
     ) -> Iterator[tuple[Layers, Statistics]]:
         """Each layer with its statistics, in the model that has these weights and matrices."""
         pairs = [

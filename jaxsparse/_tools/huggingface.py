@@ -27,7 +27,7 @@ _PACKINGS = {"mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}
 _BLOCK_SIZE = 32
 _HEAD = "lm_head.weight"
 _METADATA = {"format": "pt", "writer": "jaxsparse"}
-# Their layers are `Conv1D`. compressed-tensors unpacks only `Linear`, and they would load at random.
+# These have `Conv1D` layers. compressed-tensors unpacks only `Linear`, and would leave them random.
 _WITHOUT_LINEAR = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
 
@@ -83,7 +83,7 @@ def _matched(given: dict[str, Any], origin: pathlib.Path, config: dict[str, Any]
     """The tensors to write. `transformers` would start one that it does not find at random."""
     import safetensors
 
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path in _source.weight_files(origin):
         with safetensors.safe_open(path, "numpy") as file:
             shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}

@@ -62,7 +62,8 @@ def prune(
       >>> prune(params, 0.5)["kernel"].tolist()
       [[0.0], [2.0]]
       >>> x = jnp.array([[10.0, 0.1]])  # on this data, the small weight matters more
-      >>> prune(params, 0.5, model=lambda p, x: x @ p["kernel"], data=[x])["kernel"].round().tolist()
+      >>> pruned = prune(params, 0.5, model=lambda params, x: x @ params["kernel"], data=[x])
+      >>> pruned["kernel"].round().tolist()
       [[1.0], [0.0]]
     """
     rules = [_one_shot(rule, score) for rule in rules_of(spec, options)]

@@ -26,7 +26,7 @@ def folder_of(source: str | os.PathLike[str]) -> pathlib.Path:
         import huggingface_hub
 
         wanted = ["config.json", "model*.safetensors", "model.safetensors.index.json", *COMPANIONS]
-        folder = pathlib.Path(huggingface_hub.snapshot_download(source, allow_patterns=wanted))
+        folder = pathlib.Path(huggingface_hub.snapshot_download(str(source), allow_patterns=wanted))
     if not (folder / "config.json").is_file() or not weight_files(folder):
         raise ValueError(
             f"source: {os.fspath(source)!r} has no config.json and model.safetensors. Give a "

@@ -1,4 +1,4 @@
-"""`to_huggingface` and `jaxsparse.models`. Where `transformers` is installed, it is the reference."""
+"""`to_huggingface` and `jaxsparse.models`. The slow tests ask `transformers` itself."""
 
 import json
 import resource
