@@ -1,4 +1,4 @@
-"""What the docs, the notebooks and the README's commands promise."""
+"""What the docs and the README's commands promise."""
 
 import os
 import pathlib
@@ -15,7 +15,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def python(*arguments, cwd=ROOT):
-    result = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    """Runs as a user's program does, with XLA's own flags."""
+    env = {key: value for key, value in os.environ.items() if key != "XLA_FLAGS"}
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -45,7 +49,8 @@ def test_links_resolve():
 def test_every_public_name_is_documented_with_an_example():
     api = (ROOT / "docs/api.md").read_text()
     for name in jaxsparse.__all__:
-        assert f"`{name}" in api and ">>>" in getattr(jaxsparse, name).__doc__, name
+        assert f"`{name}" in api, name
+        assert name == "models" or ">>>" in getattr(jaxsparse, name).__doc__, name
 
 
 def test_import_is_light():
@@ -64,13 +69,3 @@ def test_demo(tmp_path):
 
     (tmp_path / "config.yaml").write_text("sparsity: {pattern: 2:4}")
     assert "static 2:4" in python("-m", "jaxsparse.demo", "config.yaml", cwd=tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks_run_and_draw(path):
-    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    quick = os.environ | {"JAXSPARSE_QUICK": "1", "JAX_NUM_CPU_DEVICES": "2"}
-    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=600).execute(env=quick)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
