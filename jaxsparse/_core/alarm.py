@@ -19,15 +19,17 @@ from jaxsparse._core.xla import anywhere, device_count
 
 
 def require_none(
-    faults: Mapping[str, jax.Array], message: str, spare_cache: bool = False
+    faults: Mapping[str, jax.Array], message: str, spare_cache: bool, when: Any = True
 ) -> jax.Array:
     """Raises at run time if a fault is flagged, with the flagged keys at the `{}` of `message`.
+
+    Flags count only `when` that holds, which under `vmap` differs between members.
 
     Returns whether all is well, since the error cannot always be raised: a runtime may swallow it,
     an exported program cannot call back, and with `spare_cache` neither does one that would
     otherwise miss the persistent compilation cache. The caller then turns its results to NaN.
     """
-    flags = jnp.array(list(faults.values()), bool)
+    flags = jnp.array(list(faults.values()), bool) & when
     options = {"names": tuple(faults), "message": message, "spare_cache": spare_cache}
     return jax.lax.cond(
         anywhere(flags.any()),

@@ -28,7 +28,7 @@ class Evidence:
         self.weights = weights
         self.shapes = {name: weight.shape for name, weight in weights.items()}
         self.members = collections.defaultdict(list)  # the leaves of each layer
-        self.kernels = collections.defaultdict(dict)  # the kernels of each module's layers
+        self.kernels: dict[str, dict[str, Shape]] = collections.defaultdict(dict)  # by module
         for name, shape in self.shapes.items():
             scope, _, leaf = name.rpartition(".")
             self.members[scope].append(name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxsparse._core import options
 from jaxsparse._core.default_filter import left_out_on_purpose, weight_matrices
 from jaxsparse._core.layout_guess import SIDES, STACK, WINDOW, Evidence
-from jaxsparse._core.layouts import LETTERS, Layout
+from jaxsparse._core.layouts import LETTERS, Layout, Shape
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import Arrays, listing, normalise
 
@@ -141,7 +141,7 @@ def _check_stacks(stacked_axes: int, layouts: Mapping[str, Layout]) -> None:
             "Give fewer, or leave it out.",
         )
     # The layers of one scanned module have the same depth, along the axis that stacks them.
-    modules = collections.defaultdict(dict)
+    modules: dict[tuple[str, ...], dict[str, Shape]] = collections.defaultdict(dict)
     for name, layout in layouts.items():
         if layout.stacked:
             modules[tuple(name.split(".")[:-2])][name] = layout.shape

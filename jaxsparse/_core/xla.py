@@ -2,9 +2,10 @@
 
 A step is cheap only while XLA updates weights, moments and masks in place. It copies a buffer
 whenever it cannot prove that every reader of the old values runs before the writer of the new
-ones. `tests/core/test_xla.py` has a test that fails without each of these.
+ones. `tests/core/test_xla.py` names the test that fails without each of these.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -25,15 +26,7 @@ def unfused(function: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
     return jax.lax.cond(jax.lax.optimization_barrier(True), function, lambda same: same, value)
 
 
-def computed_once(value: jax.Array) -> jax.Array:
-    """`value`, which XLA stores in place of computing it again for each reader.
-
-    It repeats a cheap sum inside every kernel that reads it, which keeps the old weights and
-    residuals alive while the new ones are written. It never repeats a division.
-    """
-    return value / jax.lax.optimization_barrier(jnp.float32(1)).astype(value.dtype)
-
-
+@functools.partial(jax.jit, inline=True)  # traced once for each shape
 def after(first: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, made to read the same entry of `first`, which orders the two and shards them alike.
 

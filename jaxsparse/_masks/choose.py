@@ -47,7 +47,7 @@ class Job(NamedTuple):
     weights: jax.Array
     hidden: Any
     grads: jax.Array | None
-    bits: jax.Array | None
+    bits: Any  # None at `init`
     state: jax.Array | None
     name: Any
     target: Any

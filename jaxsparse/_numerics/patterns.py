@@ -117,8 +117,8 @@ def grid_of(
     view, stacked, order = layout.view, layout.stacked, layout.order
     if pattern == UNSTRUCTURED and balance == (1, 1):  # no reshape, so any sharding is kept
         order = order if stacked else ()
-        split = tuple(shape[axis] for axis in order) or shape
-        return Grid(shape, split, (), tuple(range(stacked, len(shape))), stacked, order)
+        moved = tuple(shape[axis] for axis in order) or shape
+        return Grid(shape, moved, (), tuple(range(stacked, len(shape))), stacked, order)
 
     # Each axis is split into (groups, units in a group, entries in a unit).
     factors = [[n, 1, 1] if axis < stacked else [1, n, 1] for axis, n in enumerate(view)]

@@ -94,14 +94,14 @@ def poisoned(values: Arrays, ok: jax.Array | None) -> Arrays:
 
 def _inspect(states: Sequence[Any], weights: Arrays, message: str, spare_cache: bool) -> jax.Array:
     def inspect() -> jax.Array:
-        faults = {}
+        ok = jnp.bool(True)
         for state in states:
             found, (words, fixed) = state.faults(weights), state.fixed(weights)
             if fixed:
                 is_known = state.checksum != 0
                 found[words] = is_known & (_checksum(state, weights) != state.checksum)
-            faults |= {words: flag & ~state.settled for words, flag in found.items()}
-        return require_none(faults, message, spare_cache)
+            ok &= require_none(found, message, spare_cache, when=~state.settled)
+        return ok
 
     unsettled = jnp.array([~state.settled for state in states]).any()
     return jax.lax.cond(anywhere(unsettled), inspect, lambda: jnp.bool(True))

@@ -69,7 +69,8 @@ class _Compact:
 
     def init(self, params: PyTree) -> CompactState:
         state: Any = self.first_masks(params)
-        weights, bits, counts = arrays(params), state.taken(), {}
+        weights, bits = arrays(params), state.taken()
+        counts: dict[str, int] = {}
         for plan in self.sparsity.plans(state, weights).values() if bits else ():
             counts |= kept_counts(plan, weights, bits)
 
@@ -117,7 +118,7 @@ class _Compact:
             for name, count in planned_counts(plan).items():
                 if count != steps[name].size:
                     raise stored.mismatch(f"it keeps {steps[name].size} of {name!r}, not {count}")
-        ok = resuming.verify(plans, state) if plans else None
+        ok: Any = resuming.verify(plans, state) if plans else None
         params = structure.unflatten([0] * structure.num_leaves)
         if plans and sums_over_weights(self.optimizer, params, weights):
             ok &= _require_pruned(state, weights)
@@ -140,8 +141,7 @@ def _require_pruned(state: Any, weights: Arrays) -> jax.Array:
     first = state.sparsity.step == 0
 
     def inspect() -> jax.Array:
-        faults = {words: flag & first for words, flag in state.faults(weights).items()}
-        return require_none(faults, _NOT_PRUNED_YET, spare_cache=state.settled is None)
+        return require_none(state.faults(weights), _NOT_PRUNED_YET, state.settled is None, first)
 
     return jax.lax.cond(anywhere(first), inspect, lambda: jnp.bool(True))
 

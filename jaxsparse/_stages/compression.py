@@ -16,10 +16,10 @@ from jaxsparse._core.layouts import Layout
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._core.trees import Arrays, PyTree, arrays
-from jaxsparse._numerics.mx import FORMATS, Codec, quantise
+from jaxsparse._numerics.mx import FORMATS, Codec, block_scales, quantise, round_to_scale
 from jaxsparse._stages import check, stored
 from jaxsparse._stages.interface import Constraint, StageState
-from jaxsparse._stages.stage import Stage, weights_of, zeros_beside
+from jaxsparse._stages.stage import Advanced, Stage, weights_of, zeros_beside
 
 
 def compress(
@@ -77,23 +77,23 @@ class _OnGrid(Constraint):
     residual: jax.Array
 
     def project(self, total: jax.Array, origin: jax.Array | None) -> jax.Array:
-        if origin is not None:
-            total = jnp.where(_out_of_reach(origin.astype(jnp.float32), total), 0, total)
-        return quantise(total, self.codec)
+        rounded = quantise(total, self.codec)
+        if origin is None:
+            return rounded
+        return jnp.where(_out_of_reach(origin.astype(jnp.float32), rounded), 0, rounded)
 
 
-def _out_of_reach(origin: jax.Array, total: jax.Array) -> jax.Array:
-    """Where no float32 update may lead from `origin` to exactly the grid value near `total`.
+def _out_of_reach(origin: jax.Array, goal: jax.Array) -> jax.Array:
+    """Where no float32 update may lead from `origin` to exactly the grid value `goal`.
 
     The difference would need more than 24 bits. Zero is always within reach, so such a weight
     stops there for one step, and the residual carries the rest.
     """
-    crosses_zero = (origin < 0) != (total < 0)
+    crosses_zero = ((origin < 0) != (goal < 0)) & (origin != 0)
     is_off_grid = origin.view(jnp.uint32) & 0xFFFF != 0
-    far_below, far_above = (
-        jnp.abs(a) * 2**14 < jnp.abs(b) for a, b in [(total, origin), (origin, total)]
-    )
-    return far_below | (crosses_zero & (origin != 0) & (is_off_grid | far_above))
+    far_below = jnp.abs(goal) * 2**14 < jnp.abs(origin)
+    far_above = jnp.abs(origin) * 2**14 < jnp.abs(goal)
+    return (far_below & (goal != 0)) | (crosses_zero & (is_off_grid | far_above))
 
 
 class _Fields(NamedTuple):
@@ -136,7 +136,10 @@ class CompressionState(_Fields, StageState):  # type: ignore[misc]
 
 
 def _is_off_grid(codec: Codec, weight: jax.Array) -> jax.Array:
-    return jnp.any((quantise(weight, codec) != weight) & ~jnp.isnan(weight))
+    """A block whose peak is above the format's largest value is on the grid at twice the scale."""
+    element, blocks = FORMATS[codec.format], codec.to_blocks(weight.astype(jnp.float32))
+    scales = block_scales(blocks, codec.axis + 1, element, saturate=False)
+    return jnp.any((round_to_scale(blocks, scales, element) != blocks) & ~jnp.isnan(blocks))
 
 
 class _Compression(Stage):
@@ -160,14 +163,13 @@ class _Compression(Stage):
         require_clear_blocks(layouts, self.block_size)
         residual = {name: zeros_beside(weights[name]) for name in names}
         settings = stored.unless_placeholder(params, self._settings(names, weights))
-        return CompressionState(
-            settings, *check.at_init(residual), stored.shaped_like(params, residual)
-        )
+        settled, checksum = check.at_init(residual)
+        return CompressionState(settings, settled, checksum, stored.shaped_like(params, residual))
 
-    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> Advanced:
         (names,) = stored.taken_at_init([(self.chosen, self.layout)], state.residual, weights)
         stored.check_settings(state.settings, self._settings(names, weights))
-        return grads, state
+        return grads, state, ok
 
     def _settings(self, names: list[str], weights: Arrays) -> stored.Settings:
         layout = self.layout.stored(names, weights)

@@ -61,10 +61,12 @@ def unnamed_state(state: OptimizerArrays, masked: Arrays) -> list[int]:
 
 def sums_over_weights(optimizer: Any, params: PyTree, weights: Arrays) -> bool:
     """Whether the optimizer reduces over the weights themselves, as LAMB does for their norm."""
-    jaxpr = _first_step(optimizer, params, weights)
+    jaxpr: Any = _first_step(optimizer, params, weights)
     reached = downstream(jaxpr, jaxpr.invars[: len(weights)])
     for eqn in jaxpr.eqns:
-        sizes = [v.aval.size for v in eqn.invars if isinstance(v, core.Var) and v in reached]
+        sizes = [
+            v.aval.size for v in eqn.invars if not isinstance(v, core.Literal) and v in reached
+        ]
         if any(v.aval.size < max(sizes, default=0) for v in eqn.outvars):
             return True
     return False

@@ -77,7 +77,8 @@ def _next_bits(plans: Plans, clocks: dict[int, Clock], inputs: Inputs) -> Arrays
     bits = dict(inputs.bits)
     for i, clock in clocks.items():
         plan = plans[i]
-        change = functools.partial(choose, plan, plan.rule.algorithm.update_mask, clock, inputs)
+        update_mask: Any = plan.rule.algorithm.update_mask
+        change = functools.partial(choose, plan, update_mask, clock, inputs)
         keep = functools.partial(unchanged, plan.names)
         bits |= change() if len(clocks) == 1 else jax.lax.cond(anywhere(clock.due), change, keep)
     return bits

@@ -39,7 +39,8 @@ def masked_weights(
             continue
         if plans is None:
             continue
-        masks, indices, found = state.masks(), arrays(getattr(state, "indices", None)), {}
+        masks, indices = state.masks(), arrays(getattr(state, "indices", None))
+        found: dict[str, MaskedWeight] = {}
         for plan in plans.values():
             traits, rule = traits_of(plan, weights), plan.rule
             whole: Any = rule.algorithm.straight_through or traits.tracks_gradients

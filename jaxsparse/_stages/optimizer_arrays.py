@@ -67,7 +67,7 @@ class Slot(NamedTuple):
 
     def is_entrywise(self, weights: Mapping[str, Any]) -> bool:
         """Whether it has one number for each entry of its parameter. Adafactor's do not."""
-        if self.name not in weights or self.value.shape != weights[self.name].shape:
+        if self.name not in weights or self.value.shape != weights[str(self.name)].shape:
             return False
         return bool(jnp.issubdtype(self.value.dtype, jnp.floating))
 

@@ -55,8 +55,8 @@ def verify(plans: Plans, state: Any) -> jax.Array:
     def now_and_then(due: jax.Array, faults: Any, chosen: list[Plan], message: str) -> Any:
         def inspect() -> jax.Array:
             masks = state.masks()
-            found = {k: flag & due for plan in chosen for k, flag in faults(plan, masks).items()}
-            return require(found, message)
+            found = {k: flag for plan in chosen for k, flag in faults(plan, masks).items()}
+            return require(found, message, when=due)
 
         return jax.lax.cond(anywhere(due), inspect, lambda: jnp.bool(True)) if chosen else True
 

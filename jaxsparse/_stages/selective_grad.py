@@ -22,7 +22,7 @@ from jaxsparse._core.trees import Arrays, PyTree, arrays, listing
 from jaxsparse._core.xla import after
 from jaxsparse._stages import check, stored
 from jaxsparse._stages.interface import Constraint, StageState
-from jaxsparse._stages.stage import Stage, weights_of
+from jaxsparse._stages.stage import Advanced, Stage, weights_of
 
 
 def selective_grad(
@@ -117,13 +117,18 @@ class _SelectiveGrad(Stage):
             self.layout.check(layouts, weights)
             require_clear(layouts, [SIDES, STACK])
             trainable = {n: _outliers(n, weights[n], layouts[n], self.threshold) for n in names}
-        return SelectiveGradState(*check.at_init(trainable), stored.shaped_like(params, trainable))
+        settled, checksum = check.at_init(trainable)
+        return SelectiveGradState(settled, checksum, stored.shaped_like(params, trainable))
 
-    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> Advanced:
         trainable = state.taken()
         stored.taken_at_init([(self.chosen, self.layout)], trainable, weights)
         stored.check_fit(trainable, weights)
-        return {name: jnp.where(trainable[name], grad, 0) for name, grad in grads.items()}, state
+        return (
+            {name: jnp.where(trainable[name], grad, 0) for name, grad in grads.items()},
+            state,
+            ok,
+        )
 
 
 def _checked(name: str, weight: jax.Array, mask: jax.Array) -> jax.Array:

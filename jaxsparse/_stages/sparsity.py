@@ -19,7 +19,7 @@ from jaxsparse._masks.traits import traits_of
 from jaxsparse._masks.validation import check_plan, misfits
 from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.hashing import seed_word
-from jaxsparse._stages import check, resuming, stored
+from jaxsparse._stages import resuming, stored
 from jaxsparse._stages.mask_updates import step_masks
 from jaxsparse._stages.sparsity_state import (
     ChangesMasks,
@@ -27,7 +27,7 @@ from jaxsparse._stages.sparsity_state import (
     SparsityState,
     TrackingState,
 )
-from jaxsparse._stages.stage import Stage, weights_of, zeros_beside
+from jaxsparse._stages.stage import Advanced, Stage, weights_of, zeros_beside
 
 
 class Sparsifier(optax.GradientTransformationExtraArgs):
@@ -69,7 +69,7 @@ class Sparsity(Stage):
 
         fields = scalars | {key: stored.shaped_like(params, tree) for key, tree in trees.items()}
         settings = stored.write_settings(self._settings(plans, weights), _marker(plans, weights))
-        kind = TrackingState if "tracked" in fields else SparsityState
+        kind: Any = TrackingState if "tracked" in fields else SparsityState
         return kind(settings=stored.unless_placeholder(params, settings), **fields)
 
     def update(self, updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> Any:
@@ -91,12 +91,12 @@ class Sparsity(Stage):
             raise stored.mismatch("they differ on which rules have track")
         return plans
 
-    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> Advanced:
         """Passes on the gradient under the old masks, and makes new ones if that is due."""
         bits, hidden = state.bits(), state.hidden()
         stored.check_fit(bits, weights)
         plans = self.plans(state, weights)
-        fits = resuming.verify(plans, state) if plans else None
+        ok = ok & resuming.verify(plans, state) if plans else None
         if state.settled is None:  # `enforce` has added them to the weights
             hidden = dict.fromkeys(hidden, 0)
         inputs = Inputs(weights, grads, hidden=hidden)
@@ -115,7 +115,7 @@ class Sparsity(Stage):
                     passed[name] = grads[name] + (plan.rule.decay * pruned).astype(
                         grads[name].dtype
                     )
-        return check.poisoned(passed, fits), state._replace(codes=put(state.codes, bits))
+        return passed, state._replace(codes=put(state.codes, bits)), ok
 
     def _settings(self, plans: Plans, weights: Arrays) -> dict[str, Any]:
         described = []
@@ -185,7 +185,8 @@ def _check_given_masks(plans: Plans, bits: Arrays) -> None:
 
     @jax.jit
     def inspect(bits: Arrays) -> Arrays:
-        masks, found = {name: mask_bits.kept(own) for name, own in bits.items()}, {}
+        masks = {name: mask_bits.kept(own) for name, own in bits.items()}
+        found: Arrays = {}
         for plan in given:
             is_pruned = jnp.array([masks[name].mean() < 0.99 for name in plan.names]).all()
             found |= {words: flag & is_pruned for words, flag in misfits(plan, masks).items()}

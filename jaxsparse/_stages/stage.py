@@ -13,6 +13,8 @@ from jaxsparse._stages import check
 from jaxsparse._stages.interface import is_stage
 from jaxsparse._stages.stored import mismatch
 
+Advanced = tuple[Arrays, Any, jax.Array | None]
+
 
 class Stage:
     """The first half of a step. A subclass gives `init` and `advance`."""
@@ -25,8 +27,8 @@ class Stage:
         """The first state."""
         raise NotImplementedError
 
-    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> tuple[Arrays, Any]:
-        """The gradients to pass on, and the next state. `ok` is the result of the check."""
+    def advance(self, grads: Arrays, state: Any, weights: Arrays, ok: Any) -> Advanced:
+        """The gradients to pass on, the next state, and whether all is `ok`, as it was so far."""
         raise NotImplementedError
 
     def update(self, updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> Any:
@@ -44,7 +46,7 @@ class Stage:
     def _step_on_any_mesh(self, grads: Arrays, state: Any, weights: Arrays) -> Any:
         def step(grads: Arrays, state: Any, weights: Arrays) -> tuple[Arrays, Any]:
             ok, state = check.first_half(state, weights)
-            grads, state = self.advance(grads, state, weights, ok)
+            grads, state, ok = self.advance(grads, state, weights, ok)
             return check.poisoned(grads, ok), state
 
         return with_automatic_axes(step, grads, state, weights, like=(grads, state))

@@ -43,7 +43,8 @@ def unless_placeholder(params: PyTree, settings: Settings) -> Any:
     parameters. Wherever it finds its stand-in, any subtree will do.
     """
     is_empty_container = params is None or isinstance(params, Mapping | Sequence)
-    is_childless = jax.tree.structure(params).num_nodes == 1 and not jax.tree.leaves(params)
+    structure: Any = jax.tree.structure(params)
+    is_childless = structure.num_nodes == 1 and not jax.tree.leaves(params)
     return params if is_childless and not is_empty_container else settings
 
 

@@ -38,7 +38,8 @@ def _finish(
         for name, constraint in stage.constraints(weights).items():
             constraints.setdefault(name, {})[place] = constraint
 
-    results, totals, new_weights = {}, {}, dict(weights)
+    results: Arrays = {}
+    totals, new_weights = {}, dict(weights)
     alone = {name: step for name, step in updates.items() if len(constraints.get(name, ())) == 1}
     for stage in stages.values():
         results |= {} if as_updates else stage.apply_alone(weights, alone)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._core.trees import Arrays
-from jaxsparse._core.xla import computed_once, unfused
+from jaxsparse._core.xla import unfused
 from jaxsparse._stages.interface import Constraint
 
 Constraints = dict[str, dict[int, Constraint]]  # by name, then in order by the stage's place
@@ -33,7 +33,6 @@ def constrained(
         for each in constraints:
             update = each.allow(update)
         total = sum(residuals, weight) + update
-        total = computed_once(total) if residuals else total
     new = total
     for each in constraints:
         new = each.project(new, weight if as_update else None)
@@ -57,6 +56,7 @@ def next_residuals(constraints: Constraints, totals: Arrays, weights: Arrays) ->
         return rest
 
     totals = {name: total for name, total in totals.items() if carriers(name)}
+    # Fused with the sum, this would read the old weights after the new ones are written.
     rests = unfused(lambda totals: {n: remainder(n, total) for n, total in totals.items()}, totals)
     residuals: dict[int, Arrays] = {}
     for name, rest in rests.items():

@@ -38,11 +38,12 @@ def reset_moments(
         return {}
 
     def reset(values: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        # The update of the weights reads the moments, so this has to wait for it.
+        keep = {name: after(weights[name], mask.keep) for name, (_, mask) in masks.items()}
         results = {}
         for i, slot in slots.items():
-            mask, weight = masks[str(slot.name)][1], weights[str(slot.name)]
-            # The update of the weights reads the moments, so this has to wait for it.
-            results[i] = _reset(values[i], slot.role, mask, after(weight, mask.keep), weight)
+            name = str(slot.name)
+            results[i] = _reset(values[i], slot.role, masks[name][1], keep[name], weights[name])
         return results
 
     stages = [stage for _, stage in state.stages() if stage.sparsity is not None]

@@ -40,7 +40,8 @@ def rescale(params: PyTree, opt_state: PyTree, *, layout: LayoutSpec = None) -> 
       [8.0, 8.0]
     """
     weights = arrays(params)
-    masks, layouts = {}, {}
+    masks: Arrays = {}
+    layouts: dict[str, Layout] = {}
     for state in stages_in(opt_state):
         if state.sparsity is not None:
             masks |= state.masks()

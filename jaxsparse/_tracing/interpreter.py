@@ -17,7 +17,7 @@ from jaxsparse._tracing.weight import Weight, dense, follow
 class Operation(NamedTuple):
     """One operation of a program, about to run."""
 
-    eqn: core.JaxprEqn
+    eqn: Any  # of a jaxpr
     inputs: list[Any]  # arrays and `Weight`s
     repeats: int  # how often the scans around it run it
 
@@ -167,7 +167,7 @@ class _Interpreter:
         eqn, inputs = operation.eqn, operation.inputs
         length, reverse = eqn.params["length"], eqn.params["reverse"]
         # JAX versions record the three kinds of input differently, but the ranks show them.
-        (body,) = inner_jaxprs(eqn)
+        body: Any = next(inner_jaxprs(eqn))
         inner_inputs = body.invars[len(body.invars) - len(eqn.invars) :]
         whole = sum(a.aval.shape == b.aval.shape for a, b in zip(eqn.invars, inner_inputs))
         carried = sum(a.aval.shape == b.aval.shape for a, b in zip(eqn.outvars, body.outvars))

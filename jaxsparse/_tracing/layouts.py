@@ -60,7 +60,7 @@ def run_on_shapes(
     traced = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
 
     def run(traced: dict[int, Any]) -> None:
-        arguments = structure.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        arguments = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | traced).values())
         interpret(function, handler, names, everywhere=True)(*arguments)
 
     return jax.make_jaxpr(run)(traced)

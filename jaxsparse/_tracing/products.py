@@ -62,7 +62,7 @@ class Product:
     def layers(self) -> Any:
         """Each group's index among the layers of `layout.to_matrices`, as an integer vector."""
         batch = self._factors(self._batch(self.side))
-        places = np.indices([f.size for f in batch]).reshape(len(batch), -1) if batch else []
+        places: Any = np.indices([f.size for f in batch]).reshape(len(batch), -1) if batch else []
         indices = dict(zip(self.weight.picked + batch, [*self.weight.indices, *places]))
         layers = np.zeros(math.prod(f.size for f in batch), np.int32)
         for factor in sorted(indices):
@@ -134,10 +134,10 @@ class Product:
             x = jax.lax.conv_general_dilated_patches(
                 x,
                 window,
-                *(
-                    options[k]
-                    for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-                ),
+                options["window_strides"],
+                options["padding"],
+                options["lhs_dilation"],
+                options["rhs_dilation"],
                 dimension_numbers=self._numbers,
                 precision=jax.lax.Precision.HIGHEST,
             )

@@ -13,8 +13,8 @@ from jax.extend import core
 from jaxsparse._core.layouts import Shape
 
 # Operations that leave each entry, and its gradient, as it is.
-_UNCHANGED = ("copy", "copy_p", "device_put", "sharding_constraint", "reshard", "name")
-_UNCHANGED += ("mesh_cast", "pvary", "pbroadcast")
+_UNCHANGED = {"copy", "device_put", "sharding_constraint", "reshard", "name"}
+_UNCHANGED |= {"mesh_cast", "pvary", "pbroadcast"}
 # Operations after which the axes mean the same, but the values or gradients do not.
 _SAME_AXES = ("stop_gradient", "rev", "neg", "split", "pad", "reduce_precision")
 _SCALING = ("mul", "div")
@@ -57,7 +57,8 @@ class Weight:
 
     def at(self, axis: int, index: Any, value: Any) -> "Weight":
         """The layer at `index` along `axis`, whose entries are `value`."""
-        factors, indices = self.axes[axis], []
+        factors = self.axes[axis]
+        indices: list[Any] = []
         for factor in factors[:0:-1]:
             index, rest = divmod(index, factor.size)
             indices.insert(0, rest)

@@ -42,7 +42,7 @@ OPTIMIZERS = {
     if not name.startswith(("_", "scale_by")) and name != "optimistic_adam"  # see its _v2
 } | {
     "cocob": lambda rate: contrib.cocob(),
-    "dpsgd": lambda rate: optax.chain(one_example, contrib.dpsgd(rate, 10.0, 1e-4, key=0)),
+    "dpsgd": lambda rate: optax.chain(one_example, contrib.dpsgd(rate, 10.0, 1e-4, 0)),
     "lbfgs": lambda rate: optax.lbfgs(),
     "mechanize": lambda rate: contrib.mechanize(optax.adam(rate), weight_decay=0),
     "noisy_sgd": lambda rate: optax.noisy_sgd(rate, 1e-4, key=0),

@@ -1,0 +1,40 @@
+"""The structure behind the speed. Each test fails without one of the workarounds in `_core/xla`.
+
+`on_one_device` has its test in test_devices.py (no all-gather), and `anywhere` in
+test_algorithms.py (a batched state ranks only on update steps).
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from helpers import ENTRANCES, stepper
+
+import jaxsparse
+
+PARAMS = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(256, 256)] * 3 + [(256, 512)] * 3]
+
+
+@pytest.mark.parametrize("entrance", ENTRANCES)
+@pytest.mark.parametrize(
+    ("stage", "most_scratch"),
+    [
+        pytest.param(jaxsparse.static(0.5), 0.3, id="moments_after_weights"),
+        pytest.param(jaxsparse.ste(0.5), 1.3, id="residual_after_ranking"),
+        pytest.param(jaxsparse.compress("mx8", "*", layout="io"), 1.05, id="residual_unfused"),
+    ],
+)
+def test_buffers_are_updated_in_place(stage, most_scratch, entrance):
+    tx = optax.chain(stage, optax.adam(0.1))
+    step = jax.jit(stepper(tx, entrance), donate_argnums=(0, 1))
+    compiled = step.lower(PARAMS, jax.eval_shape(tx.init, PARAMS), PARAMS).compile()
+    scratch = compiled.memory_analysis().temp_size_in_bytes / sum(4 * p.size for p in PARAMS)
+    entry = compiled.as_text().split("\nENTRY")[1].splitlines()
+    assert scratch < most_scratch
+    assert not [line for line in entry if " copy(" in line and "[256," in line]
+
+
+def test_one_kernel_takes_every_result_out_of_a_loop():
+    """With the row as a constant, each parameter would get a kernel of its own."""
+    program = jax.jit(jaxsparse.static(0.5).init).lower(PARAMS).compile().as_text()
+    assert not [line for line in program.splitlines() if " slice(" in line and ",256," in line]
