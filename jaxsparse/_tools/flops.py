@@ -24,6 +24,8 @@ _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _NO_WEIGHT = "(other products)"
 
+Use = tuple[str, float]  # a parameter's name, and the share of its entries that are not zero
+
 
 class Row(NamedTuple):
     """The FLOPs of all the products with one parameter."""
@@ -86,7 +88,8 @@ def flops(function: Callable[..., Any], params: PyTree, *args: Any) -> Flops:
             "flops(model.apply, params, x)."
         )
     params = densified(params)
-    weights, marks = arrays(params), {}
+    weights = arrays(params)
+    marks: dict[str, Use] = {}
 
     @functools.cache
     def density(name: str, layer: tuple[int | None, ...]) -> float:
@@ -126,9 +129,6 @@ def _layer(weight: Weight) -> tuple[int | None, ...]:
         if weight.intact and isinstance(index, int) and factor.size == weight.shape[factor.axis]:
             places[factor.axis] = index
     return tuple(places)
-
-
-Use = tuple[str, float]  # a parameter's name, and the share of its entries that are not zero
 
 
 def _count(program: core.Jaxpr, marks: dict[str, Use]) -> collections.Counter[Use]:

@@ -1,7 +1,6 @@
 """Reading masks and sparsity figures from `opt_state`."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +85,8 @@ def _metrics(states: list[Any], weights: Arrays | None) -> Arrays:
 
 
 def _of_one_run(states: list[Any], weights: Arrays | None) -> Arrays:
-    result, dead = {}, {}
+    result: Arrays = {}
+    dead: Arrays = {}
     pruned, changed, size, index = jnp.float32(0), jnp.float32(0), 0, 0
     zeros = {name: mask_bits.tally(~is_nonzero(weight)) for name, weight in (weights or {}).items()}
     for state in _sparsity_states(states):
@@ -109,7 +109,7 @@ def _of_one_run(states: list[Any], weights: Arrays | None) -> Arrays:
     if weights is not None:
         model_size = float(max(sum(weight.size for weight in weights.values()), 1))
         result["sparsity/model"] = sum(zeros.values(), jnp.float32(0)) / model_size
-        result["sparsity/dead_outputs"] = sum(dead.values(), jnp.int32(0))
+        result["sparsity/dead_outputs"] = jnp.nansum(jnp.array([0.0, *dead.values()]))
     return result | {f"sparsity/dead_outputs/{name}": count for name, count in dead.items()}
 
 
@@ -124,18 +124,17 @@ def _dead_outputs(sparsity: Any, names: list[str], weights: Arrays) -> Arrays:
     dead = {}
     for place, name in enumerate(names):
         layouts = [each.get(name) for each in by_rule]
-        if all(layout is None or layout.doubts for layout in layouts):
-            continue
-        count = functools.cache(functools.partial(dead_outputs, is_nonzero(weights[name])))
-        counts = [0 if layout is None else count(layout) for layout in layouts]
-        alike = len(set(layouts)) == 1
-        dead[name] = counts[0] if alike else jnp.array(counts)[sparsity.owners[place]]
+        clear = {layout for layout in layouts if layout is not None and not layout.doubts}
+        counts: dict[Any, Any] = {x: dead_outputs(is_nonzero(weights[name]), x) for x in clear}
+        if counts:
+            choices = jnp.array([counts.get(layout, jnp.nan) for layout in layouts], jnp.float32)
+            dead[name] = choices[sparsity.owners[place] if len(set(layouts)) > 1 else 0]
     return dead
 
 
 def _layouts(options: LayoutOptions, names: list[str], weights: Arrays) -> dict[str, Layout]:
     """The layouts, less those of the ranks that `options` do not fit: another rule has these."""
-    layouts = {}
+    layouts: dict[str, Layout] = {}
     for rank in {weights[name].ndim for name in names}:
         with contextlib.suppress(OptionError):
             layouts |= options.resolve([n for n in names if weights[n].ndim == rank], weights)

@@ -5,6 +5,7 @@ import optax
 import pytest
 from helpers import masks, mlp, mx_reference, normal, run, stepper
 from matplotlib import pyplot
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import jaxsparse
 from jaxsparse import group, report, rigl, static
@@ -96,8 +97,8 @@ def test_plot_masks():
     params = {"a": {"kernel": normal((3000, 2))}, "b": {"weight": normal((6, 8))}}
     state = static(0.75).init(params)
     figure = jaxsparse.plot_masks(state)
-    figure.canvas.draw()
     pyplot.close(figure)
+    FigureCanvasAgg(figure).draw()
     tall, small = (axes.images[0].get_array() for axes in figure.axes)
     np.testing.assert_array_equal(small, masks(state)["b.weight"].T)
     np.testing.assert_array_equal(tall, masks(state)["a.kernel"].reshape(375, 8, 2).mean(1))
