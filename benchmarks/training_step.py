@@ -19,24 +19,25 @@ UPDATE_EVERY = 100  # what the figures assume
 _TIMED_STEPS = 12  # a run updates its masks on the last of these
 
 
-def stepping(options: Any, sparsity: Any) -> Timed:
+def stepping(options: Any, sparsity: Any, skip: bool = True) -> Timed:
     """One more step on each call."""
     model = Transformer(options.width, options.depth, options.dtype)
-    step, start = trainer(model, sparsity, optax.adam(1e-4), not options.chain)
+    step, start = trainer(model, sparsity, optax.adam(1e-4), not options.chain, skip)
     length = min(LENGTH, options.tokens)
     tokens = jax.random.randint(jax.random.key(1), (options.tokens // length, length + 1), 0, 256)
     return looping(step, start, tokens, 1.0)
 
 
-def speed_up(options: Any, level: float, dense: Timed) -> float:
+def speed_up(options: Any, level: float, dense: Timed | None) -> float:
     """Prints the times, measured in alternation. RigL's dense update step counts its share."""
     sparsity = jaxsparse.rigl(
         level, {"freq": _TIMED_STEPS}, pattern=options.pattern, distribution=options.distribution
     )
-    sparse = stepping(options, sparsity)
-    *pairs, (_, update) = [(seconds(dense), seconds(sparse)) for _ in range(_TIMED_STEPS)]
+    sparse, dense = stepping(options, sparsity), dense or stepping(options, sparsity, skip=False)
+    *pairs, (other_update, update) = [(seconds(dense), seconds(sparse)) for _ in range(_TIMED_STEPS)]
     unit, ordinary = (statistics.median(times[2:]) for times in zip(*pairs))
     mean = ordinary + (update - ordinary) / UPDATE_EVERY
+    unit += (other_update - unit) / UPDATE_EVERY if options.masked else 0
     print(
         f"{level:4.0%}: {unit / mean:.2f}x   dense {1e3 * unit:.1f} ms, sparse "
         f"{1e3 * ordinary:.1f} ms, with a mask update {1e3 * update:.0f} ms",
@@ -76,10 +77,11 @@ def main() -> None:
     parser.add_argument("--pattern", default="unstructured")
     parser.add_argument("--distribution", default="uniform")
     parser.add_argument("--chain", action="store_true", help="optax.chain in place of compact")
+    parser.add_argument("--masked", action="store_true", help="against RigL with jax.value_and_grad")
     parser.add_argument("--picture", metavar="PNG", help="draws the result")
     options = parser.parse_args()
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {vars(options)}")
-    dense = stepping(options, None)
+    dense = None if options.masked else stepping(options, None)
     speed_ups = {level: speed_up(options, level, dense) for level in options.levels}
     if options.picture:
         draw(options.picture, options, speed_ups)

@@ -91,9 +91,9 @@ def _obstacle(case: Case, name: str) -> str | None:
 def _cpu_limit(case: Case) -> float:
     """The density at which both passes take 85% of the dense time. Times are ns on two cores."""
     dense = case.size * (0.25 + 0.014 * case.tokens)
-    calls = 200_000 * max(2, os.cpu_count() or 1)  # the one part that more cores do not shorten
+    calls = 450_000 * max(2, os.cpu_count() or 1)  # the one part that more cores do not shorten
     transposes = 0.4 * case.tokens * sum(case.shape)
-    fixed = calls + transposes + 0.5 * case.size
+    fixed = calls + transposes + 0.9 * case.size
     for_each_weight = 4 + 0.029 * (case.tokens + -case.tokens % 64)
     return (0.85 * dense - fixed) / (for_each_weight * case.size)
 

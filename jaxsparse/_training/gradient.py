@@ -11,7 +11,7 @@ import optax
 from jaxsparse._core import options
 from jaxsparse._core.trees import PyTree, arrays, put
 from jaxsparse._products.choice import BACKENDS
-from jaxsparse._stages.masked_weights import masked_weights
+from jaxsparse._stages.masked_weights import MaskedWeight, masked_weights
 from jaxsparse._stages.sparsity import Sparsifier
 from jaxsparse._tracing.interpreter import interpret
 from jaxsparse._training.handler import SparseProducts
@@ -58,10 +58,20 @@ def value_and_grad(
         handler = SparseProducts(masked, backend)
         sparse = interpret(function, handler, masked)
         value, grads = jax.value_and_grad(sparse, has_aux=has_aux)(params, *args, **kwargs)
-        named, trimmed = arrays(grads), {}
-        for name in sorted(handler.unmasked):
-            wanted = masked[name].mask | masked[name].needs_whole_gradient
-            trimmed[name] = jnp.where(wanted, named[name], 0)
+        named = arrays(grads)
+        trimmed = {name: _trimmed(named[name], masked[name]) for name in sorted(handler.unmasked)}
         return value, put(grads, trimmed)
 
     return gradient
+
+
+def _trimmed(grad: jax.Array, weight: MaskedWeight) -> jax.Array:
+    """`grad`, with zeros at the pruned weights unless the algorithm reads them on this step."""
+
+    def trim(grad: jax.Array) -> jax.Array:
+        return jnp.where(weight.mask, grad, 0)
+
+    if isinstance(weight.needs_whole_gradient, bool):
+        return grad if weight.needs_whole_gradient else trim(grad)
+    # A branch works in place. With a plain `where`, XLA holds both gradients for the mask update.
+    return jax.lax.cond(weight.needs_whole_gradient, lambda same: same, trim, grad)
