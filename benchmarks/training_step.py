@@ -19,10 +19,10 @@ UPDATE_EVERY = 100  # what the figures assume
 _TIMED_STEPS = 12  # a run updates its masks on the last of these
 
 
-def stepping(options: Any, sparsity: Any, skip: bool = True) -> Timed:
+def stepping(options: Any, sparsity: Any, backend: str | None = None) -> Timed:
     """One more step on each call."""
     model = Transformer(options.width, options.depth, options.dtype)
-    step, start = trainer(model, sparsity, optax.adam(1e-4), not options.chain, skip)
+    step, start = trainer(model, sparsity, optax.adam(1e-4), not options.chain, backend)
     length = min(LENGTH, options.tokens)
     tokens = jax.random.randint(jax.random.key(1), (options.tokens // length, length + 1), 0, 256)
     return looping(step, start, tokens, 1.0)
@@ -33,7 +33,8 @@ def speed_up(options: Any, level: float, dense: Timed | None) -> float:
     sparsity = jaxsparse.rigl(
         level, {"freq": _TIMED_STEPS}, pattern=options.pattern, distribution=options.distribution
     )
-    sparse, dense = stepping(options, sparsity), dense or stepping(options, sparsity, skip=False)
+    sparse = stepping(options, sparsity, options.backend)
+    dense = dense or stepping(options, sparsity)
     *pairs, (other_update, update) = [(seconds(dense), seconds(sparse)) for _ in range(_TIMED_STEPS)]
     unit, ordinary = (statistics.median(times[2:]) for times in zip(*pairs))
     mean = ordinary + (update - ordinary) / UPDATE_EVERY
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="of the products; weights stay float32")
     parser.add_argument("--pattern", default="unstructured")
     parser.add_argument("--distribution", default="uniform")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--chain", action="store_true", help="optax.chain in place of compact")
     parser.add_argument("--masked", action="store_true", help="against RigL with jax.value_and_grad")
     parser.add_argument("--picture", metavar="PNG", help="draws the result")

@@ -38,10 +38,10 @@ class Transformer(nn.Module):
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def trainer(model: Transformer, sparsity: Any, optimizer: Any, compact: bool = True, skip: bool = True) -> Any:
+def trainer(model: Transformer, sparsity: Any, optimizer: Any, compact: bool = True, backend: str | None = "auto") -> Any:
     """`step(params, state, tokens, scale)`, and its first `(params, state)`.
 
-    With no `sparsity`, the step uses nothing from jaxsparse. Without `skip`, its products are
+    With no `sparsity`, the step uses nothing from jaxsparse. With no `backend`, its products are
     dense. `scale` multiplies the updates.
     """
     params = jax.jit(model.init)(jax.random.key(0), jnp.zeros((1, LENGTH), int))
@@ -53,10 +53,11 @@ def trainer(model: Transformer, sparsity: Any, optimizer: Any, compact: bool = T
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, tokens: jax.Array, scale: float) -> tuple[Any, Any]:
-        if sparsity is None or not skip:
+        if sparsity is None or backend is None:
             _, grads = jax.value_and_grad(model.loss)(params, tokens)
         else:
-            _, grads = jaxsparse.value_and_grad(model.loss, sparsity)(params, state, tokens)
+            gradient = jaxsparse.value_and_grad(model.loss, sparsity, backend=backend)
+            _, grads = gradient(params, state, tokens)
         updates, state = tx.update(grads, state, params)
         updates = jax.tree.map(lambda update: scale * update, updates)
         if sparsity is None:

@@ -9,6 +9,9 @@ import jax.experimental
 import optax
 from jax.extend import core
 
+# XLA's bfloat16 product on a CPU is twice as fast as its float32 one in JAX 0.12, and not in 0.7.
+FAST_BFLOAT16_ON_CPU = jax.__version_info__ >= (0, 8)
+
 
 def enable_x64(on: bool = True) -> contextlib.AbstractContextManager[Any]:
     """`jax.enable_x64`, which was experimental until JAX 0.8."""

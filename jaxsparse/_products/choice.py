@@ -1,6 +1,6 @@
 """Which back end a product takes, and up to which density.
 
-The constants come from `python -m benchmarks.products`.
+The constants come from `benchmarks.products` and `benchmarks.training_step`, with `--backend`.
 """
 
 import os
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._core.compat import FAST_BFLOAT16_ON_CPU
 from jaxsparse._products.blocks import Blocks
 from jaxsparse._products.chunks import Block, most_chunks
 from jaxsparse._products.cpu import backend as cpu
@@ -53,7 +54,7 @@ def choose(case: Case, wanted: str) -> Choice:
     if obstacle := _obstacle(case, name):
         return Choice(None, obstacle)
     if wanted != "auto":
-        return Choice(_BUILD[name](case, 1.0), f"backend={wanted!r} asks for it")
+        return Choice(_BUILD[name](case, case.densest), f"backend={wanted!r} asks for it")
     limit = _LIMITS[name](case)
     if limit < 0.005:
         return Choice(None, f"dense is faster at this size, on {case.tokens} tokens")
@@ -90,12 +91,15 @@ def _obstacle(case: Case, name: str) -> str | None:
 
 def _cpu_limit(case: Case) -> float:
     """The density at which both passes take 85% of the dense time. Times are ns on two cores."""
-    dense = case.size * (0.25 + 0.014 * case.tokens)
-    calls = 450_000 * max(2, os.cpu_count() or 1)  # the one part that more cores do not shorten
+    narrow = case.dtypes[1] != jnp.float32
+    multiply_adds = 0.007 if narrow and FAST_BFLOAT16_ON_CPU else 0.014
+    dense = case.size * (0.9 + multiply_adds * case.tokens)
+    calls = 250_000 * max(2, os.cpu_count() or 1)  # the one part that more cores do not shorten
     transposes = 0.4 * case.tokens * sum(case.shape)
-    fixed = calls + transposes + 0.9 * case.size
-    for_each_weight = 4 + 0.029 * (case.tokens + -case.tokens % 64)
-    return (0.85 * dense - fixed) / (for_each_weight * case.size)
+    dense_weight_and_gradient = case.size * (1.5 if narrow else 0.7)
+    fixed = calls + transposes + dense_weight_and_gradient
+    for_each_kept = 8 + 0.029 * (case.tokens + -case.tokens % 64)
+    return (0.85 * dense - fixed) / (for_each_kept * case.size)
 
 
 def _blocks_limit(case: Case) -> float:
