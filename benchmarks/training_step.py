@@ -35,7 +35,9 @@ def speed_up(options: Any, level: float, dense: Timed | None) -> float:
     )
     sparse = stepping(options, sparsity, options.backend)
     dense = dense or stepping(options, sparsity)
-    *pairs, (other_update, update) = [(seconds(dense), seconds(sparse)) for _ in range(_TIMED_STEPS)]
+    *pairs, (other_update, update) = [
+        (seconds(dense), seconds(sparse)) for _ in range(_TIMED_STEPS)
+    ]
     unit, ordinary = (statistics.median(times[2:]) for times in zip(*pairs))
     mean = ordinary + (update - ordinary) / UPDATE_EVERY
     unit += (other_update - unit) / UPDATE_EVERY if options.masked else 0
@@ -79,7 +81,9 @@ def main() -> None:
     parser.add_argument("--distribution", default="uniform")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--chain", action="store_true", help="optax.chain in place of compact")
-    parser.add_argument("--masked", action="store_true", help="against RigL with jax.value_and_grad")
+    parser.add_argument(
+        "--masked", action="store_true", help="against RigL with jax.value_and_grad"
+    )
     parser.add_argument("--picture", metavar="PNG", help="draws the result")
     options = parser.parse_args()
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {vars(options)}")

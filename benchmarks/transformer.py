@@ -38,7 +38,13 @@ class Transformer(nn.Module):
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def trainer(model: Transformer, sparsity: Any, optimizer: Any, compact: bool = True, backend: str | None = "auto") -> Any:
+def trainer(
+    model: Transformer,
+    sparsity: Any,
+    optimizer: Any,
+    compact: bool = True,
+    backend: str | None = "auto",
+) -> Any:
     """`step(params, state, tokens, scale)`, and its first `(params, state)`.
 
     With no `sparsity`, the step uses nothing from jaxsparse. With no `backend`, its products are

@@ -7,12 +7,15 @@ masks may change and thin without a retrace, and a pruned weight that is not zer
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxsparse._core.trees import PyTree
+
+Function = Callable[..., PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +67,15 @@ def multiply(
 def _forward(
     settings: Settings, x: jax.Array, weight: jax.Array, mask: jax.Array, complete: jax.Array
 ) -> tuple[jax.Array, PyTree]:
-    index, usable = settings.backend.index(weight, mask)
+    index, usable = settings.backend.index(jax.lax.stop_gradient(weight), mask)
 
-    def sparse() -> jax.Array:
+    def dense(x: jax.Array, weight: jax.Array, _: Any) -> jax.Array:
+        return settings.dense(x, weight)
+
+    def sparse(x: jax.Array, weight: jax.Array, index: Any) -> jax.Array:
         return settings.backend.times(x, weight, index, settings.transposed).astype(settings.dtype)
 
-    y = jax.lax.cond(usable, sparse, lambda: settings.dense(x, weight))
+    y = _either(usable, sparse, dense, x, weight, index)
     return y, (x, weight, mask, complete, index, usable)
 
 
@@ -77,20 +83,33 @@ def _backward(settings: Settings, saved: PyTree, dy: jax.Array) -> tuple[Any, ..
     x, weight, mask, complete, index, usable = saved
     backend, transposed = settings.backend, settings.transposed
 
-    def dense() -> tuple[jax.Array, jax.Array]:
+    def dense(x: Any, dy: Any, weight: Any, _: Any, mask: Any, complete: Any) -> tuple[Any, Any]:
         dx, dweight = jax.vjp(settings.dense, x, weight)[1](dy)
         return dx, dweight if settings.always_complete else jnp.where(mask | complete, dweight, 0)
 
-    def sparse() -> tuple[jax.Array, jax.Array]:
+    def sparse(x: Any, dy: Any, weight: Any, index: Any, *_: Any) -> tuple[Any, Any]:
         dx, dweight = backend.gradients(x, dy, weight, index, transposed)
         return dx.astype(x.dtype), dweight.astype(weight.dtype)
 
-    def sparse_dx() -> jax.Array:
+    def sparse_dx(x: Any, dy: Any, weight: Any, index: Any, *_: Any) -> jax.Array:
         return backend.times(dy, weight, index, not transposed).astype(x.dtype)
 
+    operands = x, dy, weight, index, mask, complete
     if settings.always_complete:
-        return jax.lax.cond(usable, sparse_dx, lambda: dense()[0]), dense()[1], None, None
-    return *jax.lax.cond(usable & jnp.logical_not(complete), sparse, dense), None, None
+        dx = _either(usable, sparse_dx, lambda *operands: dense(*operands)[0], *operands)
+        return dx, dense(*operands)[1], None, None
+    return *_either(usable & jnp.logical_not(complete), sparse, dense, *operands), None, None
 
 
 multiply.defvjp(_forward, _backward)
+
+
+def _either(usable: jax.Array, sparse: Function, dense: Function, *operands: Any) -> PyTree:
+    return jax.lax.cond(usable, with_derivatives_of(dense, sparse), dense, *operands)
+
+
+def with_derivatives_of(dense: Function, sparse: Function) -> Function:
+    """`sparse`, which JAX cannot differentiate, with the derivatives of its equal `dense`."""
+    function = jax.custom_jvp(sparse)
+    function.defjvp(lambda at, tangents: (function(*at), jax.jvp(dense, at, tangents)[1]))
+    return function

@@ -1,6 +1,5 @@
 """`value_and_grad`: `jax.value_and_grad`, with products that skip the pruned weights."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +51,6 @@ def value_and_grad(
     """
     backend = options.choice("backend", backend, BACKENDS)
 
-    @functools.wraps(function)
     def gradient(params: PyTree, opt_state: optax.OptState, *args: Any, **kwargs: Any) -> Any:
         masked = masked_weights(sparsifier, params, opt_state)
         handler = SparseProducts(masked, backend)

@@ -134,6 +134,21 @@ def test_an_ensemble_under_vmap():
             )
 
 
+def test_a_gradient_can_be_differentiated_again():
+    sparsity, x = jaxsparse.static(0.5), normal((5, 16))
+    params, state = jaxsparse.apply_masks(mlp(), sparsity.init(mlp()))
+    gradient = jaxsparse.value_and_grad(loss, sparsity, has_aux=True, backend="cpu")
+
+    def penalty(gradient, params):
+        return jnp.sum(gradient(params)[1]["a"]["bias"] ** 2)
+
+    curvature = jax.jit(jax.grad(penalty, 1), static_argnums=0)
+    actual = curvature(lambda params: gradient(params, state, x), params)
+    expected = curvature(lambda params: jax.value_and_grad(loss, has_aux=True)(params, x), params)
+    for name, value in flat(expected).items():
+        np.testing.assert_allclose(flat(actual)[name], value, atol=1e-5)
+
+
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match=r"sparsifier: .*sparsify"):
         jaxsparse.value_and_grad(loss, chain(RIGL))(mlp(), chain(RIGL).init(mlp()))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxsparse._products.cpu.host import call
 from jaxsparse._products.lists import Lists, starts_shape, to_dense
-from jaxsparse._products.product import Backend
+from jaxsparse._products.product import Backend, with_derivatives_of
 
 Index = tuple[Lists, Lists]  # by row and by column
 
@@ -33,22 +33,17 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _dense_times(outputs: int, x: jax.Array, by_output: Lists) -> jax.Array:
-    stack = by_output._replace(starts=by_output.starts[None])
-    return x @ to_dense(stack, (1, outputs, x.shape[1]))[0].T
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def times_listed(outputs: int, x: jax.Array, by_output: Lists) -> jax.Array:
     """Float32 `x` times a layer of `lists.from_dense`. Its derivatives use the dense matrix."""
-    dense = functools.partial(_dense_times, outputs)
-    return call(_jobs().forward, _floats(len(x), outputs), x, by_output, otherwise=dense)
 
+    def dense(x: jax.Array, by_output: Lists) -> jax.Array:
+        stack = by_output._replace(starts=by_output.starts[None])
+        return x @ to_dense(stack, (1, outputs, x.shape[1]))[0].T
 
-@times_listed.defjvp
-def _times_listed_jvp(outputs: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    _, tangent = jax.jvp(functools.partial(_dense_times, outputs), primals, tangents)
-    return times_listed(outputs, *primals), tangent
+    def sparse(x: jax.Array, by_output: Lists) -> jax.Array:
+        return call(_jobs().forward, _floats(len(x), outputs), x, by_output, otherwise=dense)
+
+    return with_derivatives_of(dense, sparse)(x, by_output)
 
 
 @dataclasses.dataclass(frozen=True)
