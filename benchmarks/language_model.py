@@ -16,7 +16,7 @@ import jaxsparse
 from benchmarks.transformer import LENGTH, Transformer, trainer
 
 BATCH, VALIDATION_BATCHES, WARM_UP = 8, 32, 0.1
-MODELS = [(512, 0, 1e-3), (512, 0.9, 1e-2), (768, 0.95, 1e-2), (256, 0, 3e-3)]
+MODELS = [(512, 0, 3e-3), (512, 0.9, 1e-2), (768, 0.95, 1e-2), (256, 0, 3e-3)]
 
 
 def batch(text: np.ndarray, rng: np.random.Generator) -> np.ndarray:
