@@ -55,6 +55,8 @@ def choose(case: Case, wanted: str) -> Choice:
         return Choice(None, obstacle)
     if wanted != "auto":
         return Choice(_BUILD[name](case, case.densest), f"backend={wanted!r} asks for it")
+    if name == "blocks" and jax.default_backend() != "cpu":
+        return Choice(None, "no gain has been measured on a GPU; time backend='blocks' to see")
     limit = _LIMITS[name](case)
     if limit < 0.005:
         return Choice(None, f"dense is faster at this size, on {case.tokens} tokens")
@@ -83,7 +85,7 @@ def _obstacle(case: Case, name: str) -> str | None:
     if name == "cpu":
         return cpu.missing() or ("it has 2**31 entries or more" if case.size >= 2**31 else None)
     if case.block == (1, 1) or any(n % side for n, side in zip(case.shape, case.block)):
-        return "off the CPU, only a pattern of blocks can be faster"
+        return "this back end needs a pattern of blocks"
     if name == "tpu" and any(side % 128 for side in case.block):
         return "on a TPU, the sides of a block must be multiples of 128"
     return None
@@ -103,10 +105,9 @@ def _cpu_limit(case: Case) -> float:
 
 
 def _blocks_limit(case: Case) -> float:
-    side = min(case.block)
-    if jax.default_backend() == "cpu":
-        return 0.1 if side >= 32 and case.tokens >= 256 and min(case.shape) >= 1024 else 0
-    return 0.0
+    """On a CPU it wins only with large blocks and layers, and by less than Numba's kernels."""
+    large = min(case.block) >= 32 and case.tokens >= 512 and min(case.shape) >= 1024
+    return 0.11 if large and case.dtypes[1] == jnp.float32 else 0
 
 
 def _tpu_limit(case: Case) -> float:
@@ -122,6 +123,7 @@ def _blocks(case: Case, density: float) -> Backend:
     capacity = round(density * case.blocks)
     if jax.default_backend() == "cpu":
         return Blocks(capacity, case.block, case.precision, max(1, 128 // max(case.block)), 1)
+    # An accelerator wants few large operations: one round covers the thinnest planned mask.
     columns = max(n // side for n, side in zip(case.shape, case.block))
     planned = round((case.thinnest or density) * case.blocks)
     return Blocks(capacity, case.block, case.precision, 2, most_chunks(planned, columns, 2))

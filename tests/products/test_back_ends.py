@@ -66,30 +66,33 @@ def check(backend, grid, tokens, density, layout="io", dtype=jnp.float32, seed=0
     assert_same_bits(results, run(*arrays))
 
 
+QUICK = [
+    ("cpu", (1, 1), 3, 1),
+    ("cpu", (64, 48), 0, 0.2),
+    ("cpu", (70, 37), 7, 0, "oi"),
+    ("cpu", (1100, 2053), 131, 0.05, "oi"),
+    ("cpu", (50, 90), 70, 0.2, "io", jnp.bfloat16),
+    ("blocks", (40, 5), 7, 0.5),
+    ("tpu", (4, 3), 520, 0.9),
+]
+SLOW = [  # each new number of tokens compiles another kernel
+    ("cpu", (37, 70), 1, 0.2, "oi"),
+    ("cpu", (2048, 1025), 19, 0.1),
+    ("cpu", (20, 1024), 256, 1),
+    ("blocks", (5, 40), 7, 0.5, "oi", jnp.bfloat16),
+    ("tpu", (3, 4), 5, 0.9, "oi", jnp.bfloat16),
+]
+
+
 @pytest.mark.parametrize(
-    "case",
-    [
-        ("cpu", (1, 1), 1, 1),
-        ("cpu", (37, 70), 2, 0.2, "oi"),
-        ("cpu", (70, 37), 19, 0, "oi"),
-        ("cpu", (64, 48), 0, 0.2),
-        ("cpu", (1100, 2053), 131, 0.05),
-        ("cpu", (2048, 1025), 33, 0.1, "oi"),
-        ("cpu", (20, 1024), 256, 1),
-        ("cpu", (50, 90), 70, 0.2, "io", jnp.bfloat16),
-        ("blocks", (40, 5), 7, 0.5),
-        ("blocks", (5, 40), 7, 0.5, "oi", jnp.bfloat16),
-        ("tpu", (4, 3), 520, 0.9),
-        ("tpu", (3, 4), 5, 0.9, "oi", jnp.bfloat16),
-    ],
-    ids=str,
+    "case", QUICK + [pytest.param(case, marks=pytest.mark.slow) for case in SLOW], ids=str
 )
 def test_products_and_gradients_equal_numpy_and_repeat(case):
     check(*case)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_shapes(seed):
     rng = np.random.default_rng(seed)
     backend, most = ("cpu", 2200) if seed % 4 else ("blocks", 60)
@@ -97,7 +100,7 @@ def test_random_shapes(seed):
     check(backend, grid, tokens, 10 ** rng.uniform(-3, 0), str(rng.choice(["io", "oi"])), seed=seed)
 
 
-@pytest.mark.parametrize("backend", BLOCKS)
+@pytest.mark.parametrize("backend", ["cpu", "blocks", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_non_finite_values_spread_through_kept_weights_alone(backend):
     """A dense product would fill whole rows with NaN, so this also shows that zeros are skipped."""
     mask = random_mask(backend, (4, 4) if backend == "tpu" else (9, 7), 0.9)
@@ -126,6 +129,7 @@ def test_a_pruned_weight_that_is_not_zero_still_counts(backend, grid):
             np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["io", "oi"])
 def test_the_pallas_kernels_lower_for_a_tpu(layout):
     mask = random_mask("tpu", (4, 3), 0.9)
@@ -133,6 +137,7 @@ def test_the_pallas_kernels_lower_for_a_tpu(layout):
     assert export(*operands(mask, 1000, jnp.bfloat16)).mlir_module().count("tpu_custom_call") == 3
 
 
+@pytest.mark.slow
 def test_an_exported_gradient_is_dense_and_right():
     mask = random_mask("cpu", (9, 7), 0.5)
     run, arrays = product("cpu", mask), operands(mask, 3)

@@ -125,6 +125,7 @@ def test_gpt2s_matrices_are_not_taken_the_wrong_way_round():
     np.testing.assert_array_equal(matrix.todense(), params["c_proj"]["weight"].T)
 
 
+@pytest.mark.slow
 def test_a_layout_sets_the_sides_of_the_matrix():
     params, x = jaxsparse.prune({"weight": normal((1030, 2050))}, 0.9), normal((2, 1030))
 
@@ -165,6 +166,7 @@ def test_explicit_shardings_are_kept(batch, out):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_export_vmap_and_eager_calls_give_the_same_result():
     def forward(p, x):
         return x @ p["w"][1] @ p["w"][0]

@@ -12,6 +12,7 @@ import jaxsparse
 
 MASK = np.kron(np.array([[0, 0], [1, 0], [1, 1], [0, 1]], bool), np.ones((2, 4), bool))
 SPARSITY = jaxsparse.static(init_method={"w": MASK}, pattern="2x4", layout="io")
+BACKENDS = ["cpu", pytest.param("blocks", marks=pytest.mark.slow)]
 PARAMS = {"w": normal(MASK.shape) * MASK}
 
 
@@ -36,7 +37,7 @@ def gradient(backend):
     return jaxsparse.value_and_grad(loss, SPARSITY, backend=backend)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "blocks"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_runs_sparse(kind, backend):
     def run(params, state, x):
@@ -47,7 +48,7 @@ def test_a_sharded_batch_runs_sparse(kind, backend):
     check(run, sparse=True)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "blocks"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_inside_shard_map(backend):
     def mean_loss(params, x):
         return jax.lax.pmean(loss(params, x), "data")

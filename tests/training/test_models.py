@@ -110,7 +110,12 @@ def check(make, product, tolerance=1e-5):
         np.testing.assert_allclose(grad, full * kept, atol=tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize("name", MODELS)
+QUICK = ("equinox", "einsum", "experts", "tied to a look-up", "recurrent", "custom_vjp")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in MODELS]
+)
 def test_gradients_are_exact_at_kept_weights_and_zero_elsewhere(name):
     check(*MODELS[name])
 

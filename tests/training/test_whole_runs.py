@@ -68,7 +68,7 @@ def case(name, sparsity, make, complete=(), backend="cpu", start_sparse=True, sl
     [
         case("rigl, not masked first", RIGL, chain, [3, 6], start_sparse=False, slow=False),
         case("rigl, compact", RIGL, compact, [3, 6], slow=False),
-        case("rigl, micro-batches", RIGL, micro_batches, [5, 6], slow=False),
+        case("rigl, micro-batches", RIGL, micro_batches, [5, 6]),
         case("gmp", GMP, chain),
         case("set", jaxsparse.set(0.75, UPDATE), compact),
         case("ste", jaxsparse.ste(0.75), chain, range(1, 9)),
@@ -93,6 +93,7 @@ def test_whole_runs_agree(sparsity, make, complete, backend, start_sparse):
             np.testing.assert_allclose(grads[name], wanted, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_model_goes_sparse_as_gmp_thins_it_with_no_retrace():
     """An infinite input reaches every output of a dense product, and few of a sparse one."""
     sparsity = jaxsparse.gmp(lambda step: 0.475 * jnp.minimum(step, 2), {"freq": 1})
@@ -119,6 +120,7 @@ def test_a_model_goes_sparse_as_gmp_thins_it_with_no_retrace():
     assert [row.sparsity for row in told] == pytest.approx([0, 0.475, 0.95], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_ensemble_under_vmap():
     members = [
         jaxsparse.apply_masks(mlp(), jaxsparse.static(0.5, seed=s).init(mlp())) for s in (0, 1)
@@ -134,6 +136,7 @@ def test_an_ensemble_under_vmap():
             )
 
 
+@pytest.mark.slow
 def test_a_gradient_can_be_differentiated_again():
     sparsity, x = jaxsparse.static(0.5), normal((5, 16))
     params, state = jaxsparse.apply_masks(mlp(), sparsity.init(mlp()))

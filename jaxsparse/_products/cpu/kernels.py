@@ -18,6 +18,7 @@ from jaxsparse._products.lists import PANEL
 _PENDING = 8 * LANES  # dot products that wait for their lanes to be summed
 
 compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
+inlined: Any = numba.njit(inline="always")
 Array = np.ndarray
 
 
@@ -58,7 +59,7 @@ def _unpack(y: Array, token: int, width: int, start: int, stop: int, tile: Array
             y[token + row, start + k] = tile[k * width + row]
 
 
-@numba.njit(inline="always")
+@inlined
 def _add_entry(total: Any, tile: Array, places: Array, values: Array, e: int, width: int) -> Any:
     at = np.uint64(e)  # Numba tests a signed index for wrapping around
     return v.multiply_add(values[at], v.load(tile, places[at] * width, total), total)
