@@ -73,9 +73,9 @@ QUICK = [
     ("cpu", (1100, 2053), 131, 0.05, "oi"),
     ("cpu", (50, 90), 70, 0.2, "io", jnp.bfloat16),
     ("blocks", (40, 5), 7, 0.5),
-    ("tpu", (4, 3), 520, 0.9),
 ]
 SLOW = [  # each new number of tokens compiles another kernel
+    ("tpu", (4, 3), 520, 0.9),
     ("cpu", (37, 70), 1, 0.2, "oi"),
     ("cpu", (2048, 1025), 19, 0.1),
     ("cpu", (20, 1024), 256, 1),

@@ -50,9 +50,12 @@ def scanned_attention():
 
 def branches():
     def forward(p, x):
-        return jax.lax.cond(x.sum() > 0, lambda: x @ p["w"], lambda: jnp.sin(x) @ p["w"])
+        x = jax.lax.while_loop(lambda x: x.max() > 1, lambda x: jnp.tanh(x @ p["loop"]["w"]), x)
+        x = jax.lax.cond(x.sum() > 0, lambda: x @ p["w"], lambda: jnp.sin(x) @ p["w"])
+        return nn.Conv(5, (1,), use_bias=False).apply({"params": p["conv"]}, x)
 
-    return {"w": normal((10, 20))}, forward
+    conv = {"kernel": normal((1, 20, 5))}
+    return {"loop": {"w": normal((10, 10))}, "w": normal((10, 20)), "conv": conv}, forward
 
 
 def assert_nothing_is_made_dense(compiled):
@@ -61,8 +64,12 @@ def assert_nothing_is_made_dense(compiled):
 
 @pytest.mark.parametrize(
     ("make", "tolerance"),
-    [(make, 1e-5) for make in (linen, equinox, plain, scanned_attention, branches)]
-    + [(lambda: linen(jnp.bfloat16), 0.05)],
+    [
+        *[(make, 1e-5) for make in (linen, plain, branches)],
+        (lambda: linen(jnp.bfloat16), 0.05),
+        pytest.param(equinox, 1e-5, marks=pytest.mark.slow),
+        pytest.param(scanned_attention, 1e-5, marks=pytest.mark.slow),
+    ],
 )
 def test_products_are_sparse_and_equal_the_dense_result(make, tolerance):
     params, forward = make()

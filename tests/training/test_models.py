@@ -110,7 +110,7 @@ def check(make, product, tolerance=1e-5):
         np.testing.assert_allclose(grad, full * kept, atol=tolerance, err_msg=name)
 
 
-QUICK = ("equinox", "einsum", "experts", "tied to a look-up", "recurrent", "custom_vjp")
+QUICK = ("einsum", "experts", "tied to a look-up", "recurrent", "custom_vjp")
 
 
 @pytest.mark.parametrize(

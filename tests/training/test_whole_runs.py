@@ -66,7 +66,7 @@ def case(name, sparsity, make, complete=(), backend="cpu", start_sparse=True, sl
 @pytest.mark.parametrize(
     ("sparsity", "make", "complete", "backend", "start_sparse"),
     [
-        case("rigl, not masked first", RIGL, chain, [3, 6], start_sparse=False, slow=False),
+        case("rigl, not masked first", RIGL, chain, [3, 6], start_sparse=False),
         case("rigl, compact", RIGL, compact, [3, 6], slow=False),
         case("rigl, micro-batches", RIGL, micro_batches, [5, 6]),
         case("gmp", GMP, chain),
