@@ -66,9 +66,9 @@ def case(name, sparsity, make, complete=(), backend="cpu", start_sparse=True, sl
 @pytest.mark.parametrize(
     ("sparsity", "make", "complete", "backend", "start_sparse"),
     [
-        case("rigl, not masked first", RIGL, chain, [3, 6], start_sparse=False, slow=False),
+        case("rigl, not masked first", RIGL, chain, [3, 6], start_sparse=False),
         case("rigl, compact", RIGL, compact, [3, 6], slow=False),
-        case("rigl, micro-batches", RIGL, micro_batches, [5, 6], slow=False),
+        case("rigl, micro-batches", RIGL, micro_batches, [5, 6]),
         case("gmp", GMP, chain),
         case("set", jaxsparse.set(0.75, UPDATE), compact),
         case("ste", jaxsparse.ste(0.75), chain, range(1, 9)),
@@ -93,6 +93,7 @@ def test_whole_runs_agree(sparsity, make, complete, backend, start_sparse):
             np.testing.assert_allclose(grads[name], wanted, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_model_goes_sparse_as_gmp_thins_it_with_no_retrace():
     """An infinite input reaches every output of a dense product, and few of a sparse one."""
     sparsity = jaxsparse.gmp(lambda step: 0.475 * jnp.minimum(step, 2), {"freq": 1})
@@ -119,6 +120,7 @@ def test_a_model_goes_sparse_as_gmp_thins_it_with_no_retrace():
     assert [row.sparsity for row in told] == pytest.approx([0, 0.475, 0.95], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_ensemble_under_vmap():
     members = [
         jaxsparse.apply_masks(mlp(), jaxsparse.static(0.5, seed=s).init(mlp())) for s in (0, 1)
@@ -132,6 +134,22 @@ def test_an_ensemble_under_vmap():
             np.testing.assert_allclose(
                 flat(grads)[name][i], grad * masks(state).get(name, 1), atol=1e-5
             )
+
+
+@pytest.mark.slow
+def test_a_gradient_can_be_differentiated_again():
+    sparsity, x = jaxsparse.static(0.5), normal((5, 16))
+    params, state = jaxsparse.apply_masks(mlp(), sparsity.init(mlp()))
+    gradient = jaxsparse.value_and_grad(loss, sparsity, has_aux=True, backend="cpu")
+
+    def penalty(gradient, params):
+        return jnp.sum(gradient(params)[1]["a"]["bias"] ** 2)
+
+    curvature = jax.jit(jax.grad(penalty, 1), static_argnums=0)
+    actual = curvature(lambda params: gradient(params, state, x), params)
+    expected = curvature(lambda params: jax.value_and_grad(loss, has_aux=True)(params, x), params)
+    for name, value in flat(expected).items():
+        np.testing.assert_allclose(flat(actual)[name], value, atol=1e-5)
 
 
 def test_mistakes_are_named():
