@@ -9,6 +9,7 @@ from jaxsparse._calibration.statistics import Statistics
 
 # Undoing the whole error would also fit the part of it that is peculiar to the calibration data.
 _CORRECTED_SHARE = 0.6
+_LARGEST_FOR_LAPACK = 400
 
 
 class Objective(NamedTuple):
@@ -57,11 +58,17 @@ def inverse(matrices: jax.Array) -> jax.Array:
 
 def inverse_factor(matrices: jax.Array) -> jax.Array:
     """The upper triangular U for which U'U is the inverse of each positive definite matrix."""
-    # Cholesky's factor of the matrix with its order reversed, inverted, and reversed again.
-    lower = jax.lax.linalg.cholesky(matrices[:, ::-1, ::-1], symmetrize_input=False)
-    return _invert_lower(lower)[:, ::-1, ::-1]
-
-
-def _invert_lower(lower: jax.Array) -> jax.Array:
-    identity = jnp.broadcast_to(jnp.eye(lower.shape[1], dtype=lower.dtype), lower.shape)
-    return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    size = matrices.shape[1]
+    if size <= _LARGEST_FOR_LAPACK:
+        # Cholesky's factor of the matrix with its order reversed, inverted, and reversed again.
+        lower = jax.lax.linalg.cholesky(matrices[:, ::-1, ::-1], symmetrize_input=False)
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
+        inverted = jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+        return inverted[:, ::-1, ::-1]
+    # By halves and the Schur complement, since XLA's products are faster than LAPACK's solves.
+    half = size // 2
+    last = inverse_factor(matrices[:, half:, half:])
+    coupling = matrices[:, :half, half:] @ last.mT
+    first = inverse_factor(matrices[:, :half, :half] - coupling @ coupling.mT)
+    corner = -first @ coupling @ last
+    return jnp.block([[first, corner], [jnp.zeros_like(corner.mT), last]])

@@ -75,14 +75,14 @@ def test_wanda_ranks_each_output_and_sees_the_pruned_layers_before_it():
         x = block(x, up, down)
 
 
-@pytest.mark.parametrize("run", [4, 128])
-def test_sparsegpt_is_optimal_brain_surgeon_in_order(run):
-    x, weight = correlated(6, 512, 136), normal(7, 136, 6)
+@pytest.mark.parametrize(("run", "width"), [(4, 136), (128, 402)])
+def test_sparsegpt_is_optimal_brain_surgeon_in_order(run, width):
+    x, weight = correlated(6, 512, width), normal(7, width, 6)
     hessian = (x.T @ x).astype(float)
-    hessian += 0.01 * np.diag(hessian).mean() * np.eye(136)
-    inverses = [np.linalg.inv(hessian[i:, i:])[0] for i in range(136)]
+    hessian += 0.01 * np.diag(hessian).mean() * np.eye(width)
+    inverses = [np.linalg.solve(hessian[i:, i:], np.eye(width - i)[0]) for i in range(width)]
     expected = weight.astype(float)
-    for i in range(136):
+    for i in range(width):
         if i % run == 0:
             costs = expected[i : i + run] ** 2 / [[row[0]] for row in inverses[i : i + run]]
             kept = costs > np.median(costs, axis=0 if run == 4 else None)
