@@ -15,6 +15,9 @@ from jaxsparse._core.xla import unfused
 
 Static = TypeVar("Static", bound=Hashable)
 
+# Each branch of a switch takes the arrays of all branches, so its cost grows with their square.
+_LONGEST_LOOP = 128
+
 
 def map_alike(
     function: Callable[[Static, PyTree], PyTree], jobs: Mapping[str, tuple[Static, PyTree]]
@@ -37,7 +40,9 @@ def map_alike(
     results: dict[str, PyTree] = {}
     for names in kinds.values():
         static = jobs[names[0]][0]
-        results.update(zip(names, _loop(function, static, [jobs[name][1] for name in names])))
+        for start in range(0, len(names), _LONGEST_LOOP):
+            part = names[start : start + _LONGEST_LOOP]
+            results.update(zip(part, _loop(function, static, [jobs[name][1] for name in part])))
     return {name: results[name] for name in jobs}
 
 

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.shape_loops import map_alike
+from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import Arrays
 from jaxsparse._masks.algorithm import Chooser, Layer
+from jaxsparse._masks.buckets import bucket_lengths, padded, vector_grid
 from jaxsparse._masks.plan import Plan
-from jaxsparse._masks.ranking import Ranking
+from jaxsparse._masks.ranking import Ranking, Scored, checked
 from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.counts import counting_to
 from jaxsparse._numerics.hashing import key_for, name_word, noise
@@ -56,26 +58,39 @@ class Job(NamedTuple):
 def choose(plan: Plan, chooser: Chooser, clock: Clock, inputs: Inputs) -> Arrays:
     """The mask bits that follow from what `chooser` returns for each layer."""
 
-    def rank(grids: list[Grid], jobs: list[Job]) -> list[jax.Array]:
-        layers = [layer_of(grid, job, clock) for grid, job in zip(grids, jobs)]
-        active = [layer.mask for layer in layers]
-        newborn = [~mask for mask in active]
-        if inputs.bits:
-            newborn = [mask_bits.newborn(job.bits, clock.follows_update) for job in jobs]
-        ranking = Ranking(plan, grids, active, jobs[0].target, clock.level, clock.last_level)
-        masks = ranking.masks([chooser(layer) for layer in layers], newborn, clock.drop)
+    def score(grid: Grid, job: Job) -> Scored:
+        layer = layer_of(grid, job, clock)
+        newborn = ~layer.mask
+        if job.bits is not None:
+            newborn = mask_bits.newborn(job.bits, clock.follows_update)
+        return Scored(checked(chooser(layer), grid), layer.mask, newborn, job.target)
+
+    def rank(grids: list[Grid], layers: list[Scored]) -> list[jax.Array]:
+        masks = Ranking(plan, grids, layers, clock.level, clock.last_level).masks(clock.drop)
         if not inputs.bits:
             return [mask_bits.encode(mask, mask) for mask in masks]
         # Under `vmap` this runs as soon as one member of the batch is due.
-        masks = [jnp.where(clock.due, new, old) for old, new in zip(active, masks)]
-        return list(map(mask_bits.encode, active, masks))
+        return [
+            mask_bits.encode(layer.active, jnp.where(clock.due, mask, layer.active))
+            for layer, mask in zip(layers, masks)
+        ]
 
     with counting_to(plan.largest_count):
-        jobs = _jobs(plan, clock, inputs)
+        jobs, grids = _jobs(plan, clock, inputs), plan.grids
         if plan.rule.distribution == "global":
-            return dict(zip(jobs, rank(list(plan.grids.values()), list(jobs.values()))))
-        alone = {name: (plan.grids[name], job) for name, job in jobs.items()}
-        return map_alike(lambda grid, job: rank([grid], [job])[0], alone)
+            layers = [score(grids[name], job) for name, job in jobs.items()]
+            return dict(zip(jobs, rank(list(grids.values()), layers)))
+        # Flattening a sharded weight would gather it.
+        lengths = bucket_lengths(grids) if mesh_of(inputs.weights) is None else {}
+        shaped = {name: (grids[name], job) for name, job in jobs.items() if name not in lengths}
+        bits = map_alike(lambda grid, job: rank([grid], [score(grid, job)])[0], shaped)
+        flat = {
+            name: (vector_grid(length), padded(score(grids[name], jobs[name]), length))
+            for name, length in lengths.items()
+        }
+        for name, own in map_alike(lambda grid, layer: rank([grid], [layer])[0], flat).items():
+            bits[name] = own[: grids[name].size].reshape(grids[name].shape)
+        return bits
 
 
 def track(plan: Plan, function: Chooser, clock: Clock, inputs: Inputs) -> Arrays:

@@ -1,7 +1,7 @@
 """Turning scores into masks, for any pattern and distribution."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,17 @@ from jaxsparse._numerics.topk import count, order_keys, top
 
 Many = Sequence[jax.Array]
 
-_OUT = 0  # the key of a unit that is out of the running
+_OUT, _LAST = 0, 1  # the keys of units that are out of the running, and behind every score
+
+
+class Scored(NamedTuple):
+    """One parameter, ready to be ranked."""
+
+    choice: Any  # what the algorithm returned
+    active: jax.Array
+    newborn: jax.Array  # grown at the last step, and so yet to get a gradient
+    target: Any  # how many units each ranked group keeps
+    size: Any = None  # of a padded vector: how many of its entries are real
 
 
 def is_pair(choice: Any) -> bool:
@@ -30,6 +40,19 @@ def is_mask(choice: Any) -> bool:
     return getattr(choice, "dtype", None) == np.bool_
 
 
+def checked(choice: Any, grid: Grid) -> Any:
+    """What an algorithm returned, if it has the parameter's shape."""
+    for result in choice if is_pair(choice) else [choice]:
+        shape = getattr(result, "shape", type(result).__name__)
+        if shape != grid.shape:
+            raise OptionError(
+                "",
+                f"Your update_mask, score or init_method function returned {shape} for a "
+                f"parameter of shape {grid.shape}. Return an array of that shape.",
+            )
+    return choice
+
+
 class Ranking:
     """Parameters that are ranked together: one, or all of a rule's under `global`."""
 
@@ -37,13 +60,13 @@ class Ranking:
         self,
         plan: Plan,
         grids: Sequence[Grid],
-        active: Many,
-        target: Any,
+        layers: Sequence[Scored],
         level: Scalar,
         last_level: Scalar | None,
     ) -> None:
         self.plan, self.rule, self.grids, self.level = plan, plan.rule, grids, level
-        self.active, self.target = self._units(active), target
+        self.layers, target = layers, layers[0].target
+        self.active, self.target = self._units([layer.active for layer in layers]), target
         self.together = self.rule.distribution == "global"
         self.groups = [tuple(range(len(g.split))) if self.together else g.ranked for g in grids]
         is_scheduled = self.rule.sparsity.constant is None
@@ -53,17 +76,23 @@ class Ranking:
             no_growth = jnp.minimum(target, count(self.active, self.groups))
             self.target = jnp.where(level >= last_level, no_growth, target)
 
-    def masks(self, choices: Sequence[Any], newborn: Many, drop: Scalar | None) -> list[jax.Array]:
+    def masks(self, drop: Scalar | None) -> list[jax.Array]:
         """Reads what an algorithm returned: masks, scores, or (drop scores, grow scores)."""
+        choices = [layer.choice for layer in self.layers]
         if is_mask(choices[0]):
             return self._ready_masks(choices)
-        if is_pair(choices[0]) and drop is not None:
+        if is_pair(choices[0]):
+            if drop is None:
+                raise OptionError("", "Your function returned a pair, which only dynamic takes.")
+            newborn = [layer.newborn for layer in self.layers]
             dropping, growing = (self._keys(scores) for scores in zip(*choices))
             kept = self._drop_and_grow(self._units(newborn), dropping, growing, drop)
         else:
             keys = self._keys(choices)
             if self.rule.algorithm.prefers_kept:
-                keys = _among(self.active, keys)
+                keys = [
+                    jnp.where(a, key, jnp.minimum(key, _LAST)) for a, key in zip(self.active, keys)
+                ]
             kept = top(self._with_every_layer_connected(keys), self.groups, self.target)
         return [grid.spread(units) for grid, units in zip(self.grids, kept)]
 
@@ -104,19 +133,19 @@ class Ranking:
             least = jnp.clip(remaining(grid.layer_units, self.level) // 2, 1, most)
             jobs[name] = grid.layer_axes, (key, least)
         best = map_alike(lambda axes, job: top([job[0]], [axes], job[1])[0], jobs)
-        return _first([units & (key != _OUT) for units, key in zip(best.values(), keys)], keys)
+        return _first([units & (key > _LAST) for units, key in zip(best.values(), keys)], keys)
 
     def _units(self, values: Many) -> Many:
         return [grid.pool(value) for grid, value in zip(self.grids, values)]
 
     def _keys(self, scores: Many) -> Many:
-        self._check_shapes(scores)
         common = jnp.promote_types(jnp.result_type(*scores), jnp.int8)
-        keys = map(order_keys, self._units([score.astype(common) for score in scores]))
-        return [jnp.maximum(key, _OUT + 1) for key in keys]
+        keys = [order_keys(units) for units in self._units([s.astype(common) for s in scores])]
+        keys = [jnp.maximum(key, _LAST + 1) for key in keys]
+        size = self.layers[0].size
+        return keys if size is None else _among([jnp.arange(len(keys[0])) < size], keys)
 
     def _ready_masks(self, masks: Many) -> list[jax.Array]:
-        self._check_shapes(masks)
         if self.rule.pattern != UNSTRUCTURED or self.rule.distribution == "global":
             raise OptionError(
                 "",
@@ -125,16 +154,6 @@ class Ranking:
                 "Return scores instead.",
             )
         return list(masks)
-
-    def _check_shapes(self, results: Many) -> None:
-        for grid, result in zip(self.grids, results):
-            shape = getattr(result, "shape", type(result).__name__)
-            if shape != grid.shape:
-                raise OptionError(
-                    "",
-                    f"Your update_mask, score or init_method function returned {shape} for a "
-                    f"parameter of shape {grid.shape}. Return an array of that shape.",
-                )
 
 
 def _among(chosen: Many, keys: Many) -> Many:

@@ -246,6 +246,19 @@ def test_layers_of_one_shape_are_ranked_as_if_alone():
     np.testing.assert_array_equal(together["y"], alone["y"])
 
 
+@pytest.mark.parametrize("tx", [rigl(0.7, {"freq": 1}), gmp([0.5, 0.8, 0.2], score="random")])
+def test_many_shapes_are_ranked_in_one_program_as_if_alone(tx):
+    shapes = [(3, 5), (9, 7), (8, 8), (2, 40), (11, 3)]
+    params = {f"w{i}": jnp.round(normal(shape, i)) for i, shape in enumerate(shapes)}  # with ties
+    found = [
+        masks(run(with_sgd(tx), {n: params[n] for n in names}, 2, grads=lambda p, _: p)[-1][1])
+        for names in (params, ["w0", "w3"])
+    ]
+    for name, mask in found[1].items():
+        np.testing.assert_array_equal(found[0][name], mask)
+    assert jax.jit(tx.init).lower(params).as_text().count("stablehlo.while") == 3
+
+
 @pytest.mark.parametrize("entrance", ENTRANCES)
 def test_sweep_under_vmap_and_scan_equals_single_runs(entrance):
     params = mlp()
