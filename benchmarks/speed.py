@@ -16,10 +16,9 @@ import jax.numpy as jnp
 import optax
 
 import jaxsparse
-from benchmarks import models
+from benchmarks import jaxpruner_peer, trainers
 from benchmarks.timing import (
     MODELS,
-    looping,
     make_params,
     ratio,
     seconds,
@@ -60,19 +59,6 @@ class Bench:
         return f"{ratio(function, self.unit):.2f}x"
 
 
-def sorted_top(scores: jax.Array, k: Any) -> jax.Array:
-    """The plain baseline: top-k by sorting."""
-    order = jnp.argsort(-scores.ravel())
-    chosen = jnp.zeros(scores.size, bool).at[order].set(jnp.arange(scores.size) < k)
-    return chosen.reshape(scores.shape)
-
-
-def sorted_rigl(layer: jaxsparse.Layer) -> jax.Array:
-    """RigL on the sort-based top-k."""
-    kept = sorted_top(abs(layer.weights), jnp.round(0.7 * layer.count))
-    return sorted_top(jnp.where(kept, jnp.inf, abs(layer.grads)), layer.count)
-
-
 def init_time(params: Any) -> float:
     """The seconds of RigL's eager `init`, with nothing compiled yet."""
     jax.clear_caches()
@@ -103,33 +89,31 @@ def topk() -> None:
         show(f"{size:,} entries", f"{seconds(lambda: sort(scores)) / ours:.0f}x faster")  # noqa: B023
 
 
-def overheads() -> None:
-    """Trace and compile time on 192 tensors; scratch memory and eager `init` on 28M parameters."""
+def compiling() -> None:
+    """RigL's trace and compile time against dense Adam's, and its eager `init`."""
     tx = optax.chain(rigl(0.9, {"freq": 100}), ADAM)
 
-    def compiled(tx: Any, entrance: str, params: Any) -> Any:
-        return (
-            step_function(tx, entrance)
-            .lower(params, jax.eval_shape(tx.init, params), params)
-            .compile()
-        )
-
-    def compile_time(tx: Any, entrance: str) -> float:
+    def compile_time(tx: Any, entrance: str, params: Any) -> float:
+        state = jax.eval_shape(tx.init, params)
         jax.clear_caches()
-        state = jax.eval_shape(tx.init, many)
-        return seconds(lambda: step_function(tx, entrance).lower(many, state, many).compile())
+        return seconds(lambda: step_function(tx, entrance).lower(params, state, params).compile())
 
-    many, params = make_params(transformer(272, 32)), make_params(*MODELS["28M"])
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
-    show("", *ENTRANCES)
-    times = [
-        sorted(compile_time(tx, e) / compile_time(ADAM, "dense") for _ in range(3))
-        for e in ENTRANCES
-    ]
-    show("rigl, trace and compile, against dense", *(f"{each[1]:.1f}x" for each in times))
-    scratch = (compiled(tx, e, params).memory_analysis().temp_size_in_bytes for e in ENTRANCES)
-    show("rigl, scratch memory, against the parameters", *(f"{n / size:.2f}x" for n in scratch))
-    show("rigl, eager init with compilation", f"{init_time(params):.2f} s")
+    for label, shapes in {
+        "192 tensors": transformer(272, 32),
+        "1002 tensors": transformer(64, 167),
+        "40 shapes": [(256 + 8 * i, 512) for i in range(40)],
+    }.items():
+        params = make_params(shapes)
+        sparse, dense = (
+            compile_time(tx, "apply_updates", params),
+            compile_time(ADAM, "dense", params),
+        )
+        show(label, f"{sparse / dense:.1f}x", f"{sparse:.1f} s")
+    show("init, 28M weights", f"{init_time(make_params(*MODELS['28M'])):.1f} s")
+    show(
+        "init, 100 shapes",
+        f"{init_time(make_params([(64 + 8 * i, 96) for i in range(100)])):.1f} s",
+    )
 
 
 def features() -> None:
@@ -140,6 +124,7 @@ def features() -> None:
         "selective_grad": jaxsparse.selective_grad(),
         "compress": jaxsparse.compress("mx8", "*"),
         "ste, ordinary step": ste(0.9, RARELY),
+        "movement, ordinary step": gmp(RAMP, RARELY, score="movement"),
     }.items():
         show(label, *(bench.stage(stage, entrance) for entrance in ENTRANCES))
     for label, stage in {
@@ -150,6 +135,7 @@ def features() -> None:
         "rigl 2:4": rigl(None, ALWAYS, pattern="2:4"),
         "rigl 4x4": rigl(0.9, ALWAYS, pattern="4x4"),
         "rigl channel": rigl(0.9, ALWAYS, pattern="channel"),
+        "rigl fan_in": rigl(0.9, ALWAYS, pattern="fan_in"),
         "rigl erk": rigl(0.9, ALWAYS, distribution="erk"),
         "rigl global": rigl(0.9, ALWAYS, distribution="global"),
     }.items():
@@ -164,7 +150,10 @@ def frameworks() -> None:
     """An ordinary RigL step in each framework, against dense Adam in the same framework."""
     params, grads = (make_params(*MODELS["28M"], seed=seed) for seed in (0, 1))
     sparse = jaxsparse.enforce(optax.chain(rigl(0.9, RARELY), ADAM))
-    for label, make in ("TrainState", models.train_state), ("nnx.Optimizer", models.nnx_optimizer):
+    for label, make in (
+        ("TrainState", trainers.train_state),
+        ("nnx.Optimizer", trainers.nnx_optimizer),
+    ):
         try:
             show(label, f"{ratio(*(make(tx, params, grads) for tx in (sparse, ADAM))):.2f}x")
         except ImportError as error:
@@ -178,15 +167,6 @@ def sizes() -> None:
         bench = Bench(model)
         stages = static(0.9), rigl(0.9, RARELY), rigl(0.9, ALWAYS), jaxsparse.compress("mx8", "*")
         show(model, *map(bench.stage, stages))
-
-
-def end_to_end() -> None:
-    """200 whole training steps of a small transformer, with RigL every 100, against dense."""
-    tx = optax.chain(rigl(0.9, {"freq": 100}), ADAM)
-    runs = [looping(*models.language_model(each)) for each in (jaxsparse.enforce(tx), ADAM)]
-    times = [[seconds(run) for run in runs] for _ in range(203)][3:]
-    sparse, dense = map(sum, zip(*times))
-    show("rigl", f"{sparse / dense:.3f}x")
 
 
 def packed() -> None:
@@ -206,37 +186,18 @@ def packed() -> None:
     show("95%, update step", bench.step(compact(rigl(0.95, ALWAYS), ADAM)))
 
 
-def shipping() -> None:
-    """File sizes at 90%, and how much faster a 4096-square layer runs sparse."""
-    params = make_params(*MODELS["28M"])
-    for label, stages in ("file", []), ("file with mx8-e4m3", [jaxsparse.compress("mx8", "*")]):
-        state = optax.chain(static(0.9), *stages).init(params)
-        show(label, *models.file_figures(*jaxsparse.apply_masks(params, state)))
-
-    def layer(params: Any, x: jax.Array) -> jax.Array:
-        return x @ params["dense0"]["kernel"]
-
-    dense, sparse, batches = (
-        jax.jit(layer),
-        jax.jit(jaxsparse.run_sparse(layer)),
-        (1, 32, 256, 1024),
-    )
-    show("speed-up at batch", *map(str, batches))
-    for level in 0.7, 0.8, 0.85, 0.9, 0.98:
-        pruned = jaxsparse.prune(make_params([(4096, 4096)]), level)
-        converted, cells = jaxsparse.to_sparse(pruned, min_sparsity=0), []
-        for x in (jax.random.normal(jax.random.key(0), (batch, 4096)) for batch in batches):
-            cells.append(ratio(lambda: dense(pruned, x), lambda: sparse(converted, x), 1))  # noqa: B023
-        show(f"{level:.0%}", *(f"{cell:.1f}x" for cell in cells))
-
-
-def baselines(cerebras: str | None) -> None:
-    """RigL on a sort-based top-k and, on request, cerebras-pytorch, on 28M parameters at 90%."""
+def peers(cerebras: str | None, jaxpruner: str | None) -> None:
+    """JaxPruner and cerebras-pytorch, where they are given, on 28M parameters at 90%."""
     bench = Bench("28M")
     unit = sorted(seconds(bench.unit) for _ in range(21))[10]
-    by_sorting = optax.chain(jaxsparse.dynamic(sorted_rigl, 0.9), ADAM)
-    step = training(by_sorting, "apply_updates", bench.params, bench.grads)
-    show("sort-based rigl, update step", f"{min(seconds(step), seconds(step)) / unit:.0f}x")
+    if jaxpruner:
+        package = jaxpruner_peer.load(jaxpruner)
+        for label, freq in ("static", None), ("rigl, ordinary step", 10**6):
+            step = jaxpruner_peer.training(package, freq, bench.params, bench.grads)
+            show(f"jaxpruner, {label}", bench.call(step))
+        step = jaxpruner_peer.training(package, 1, bench.params, bench.grads)
+        seconds(step)  # step 0 compiles, and is no update step
+        show("jaxpruner, rigl, update step", f"{seconds(step) / unit:.0f}x")
     if cerebras:
         script = pathlib.Path(__file__).with_name("cerebras_peer.py")
         command = [cerebras, str(script), json.dumps(MODELS["28M"][0])]
@@ -248,18 +209,19 @@ def baselines(cerebras: str | None) -> None:
 
 def main() -> None:
     """Runs the chosen sections."""
-    every = [steps, topk, overheads, features, frameworks, sizes, end_to_end, packed, shipping]
-    sections: dict[str, Any] = {section.__name__: section for section in [*every, baselines]}
+    every = [steps, topk, compiling, features, frameworks, sizes, packed]
+    sections: dict[str, Any] = {section.__name__: section for section in [*every, peers]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")
     parser.add_argument("--cerebras", metavar="PYTHON", help="a Python that has cerebras-pytorch")
+    parser.add_argument("--jaxpruner", metavar="FOLDER", help="a checkout of JaxPruner")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(sections)}")
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
     for name in options.sections or sections:
         print(f"\n{name}: {sections[name].__doc__}")
-        sections[name](*[options.cerebras] * (name == "baselines"))
+        sections[name](*[options.cerebras, options.jaxpruner] * (name == "peers"))
 
 
 if __name__ == "__main__":

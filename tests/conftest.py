@@ -1,5 +1,6 @@
 """Most of a test's time is compilation, so the suite compiles quickly, and only once."""
 
+import gc
 import itertools
 import os
 import pathlib
@@ -9,6 +10,7 @@ import pytest
 
 # These change how machine code is made, and leave XLA's own passes as they are.
 QUICK_CODE = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+QUICK_CODE.append("--xla_cpu_parallel_codegen_split_count=1")
 if jax.__version_info__ < (0, 8):  # later versions have only the slower emitters
     QUICK_CODE.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
@@ -17,6 +19,8 @@ os.environ["PYTHONPATH"] = str(pathlib.Path(__file__).parents[1])  # for subproc
 jax.config.update("jax_num_cpu_devices", 8)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20)  # tracing makes many objects, and the default spends long on them
 
 _finished = itertools.count(1)
 

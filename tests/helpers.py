@@ -7,11 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from gfloat import formats
 
 import jaxsparse
 
 ENTRANCES = ["apply_updates", "enforce"]
+
+
+def sweep(name, values, *quick):
+    """Runs a test on all `values`. Only the `quick` ones are in the default suite."""
+    cases = [pytest.param(v, marks=[pytest.mark.slow] * (v not in quick)) for v in values]
+    return pytest.mark.parametrize(name, cases)
 
 
 def normal(shape, seed=0, dtype=jnp.float32):

@@ -3,8 +3,7 @@
 import jax
 import numpy as np
 import optax
-import pytest
-from helpers import masks, mx_reference
+from helpers import masks, mx_reference, sweep
 
 import jaxsparse
 from jaxsparse import compress, rigl, selective_grad
@@ -44,12 +43,12 @@ TABLE = {
     "compact": lambda optimizer: jaxsparse.compact(rigl(0.5, U), optimizer),
 }
 COMPRESSED = ("all_stages", "compress")
+NEED_SIDES = (*COMPRESSED, "ste", "n_of_m", "channel", "balanced", "fan_in_erk")
 
 
 def each(*quick, among=TABLE):
     """Runs a test on the table. The `quick` entries are in the default suite."""
-    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in among]
-    return pytest.mark.parametrize("kind", cases)
+    return sweep("kind", among, *quick)
 
 
 def assert_held(kind, start, params, state):

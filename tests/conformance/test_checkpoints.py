@@ -1,4 +1,6 @@
 import pathlib
+import pickle
+import re
 
 import flax.serialization
 import jax
@@ -79,8 +81,32 @@ def test_the_first_releases_state_still_resumes():
     with ocp.StandardCheckpointer() as checkpointer:
         from_orbax = checkpointer.restore(DATA / "state_v1", target)
     from_flax = flax.serialization.from_bytes(target, (DATA / "state_v1.msgpack").read_bytes())
-    for carry in from_flax, from_orbax:
+    from_pickle = pickle.loads((DATA / "state_v1.pickle").read_bytes())
+    for carry in from_flax, from_orbax, from_pickle:
         assert [np.mean(mask) for mask in masks(carry[1]).values()] == [0.5, 0.5, 0.25]
         for _ in range(3):
             carry = step(*carry, params)
-        assert_same_bits(carry, expected)
+        assert_same_bits(jax.tree.leaves(carry), jax.tree.leaves(expected))
+
+
+def test_the_changelogs_upgrade_steps_resume_a_run_of_the_first_release():
+    """Its default filter took `shared` and not `PreNorm`, and it read `experts` as one layer."""
+    steps = {}
+    exec(
+        re.search(r"```python\n(.*?)```", (DATA / "../../CHANGELOG.md").read_text(), re.S)[1], steps
+    )
+    ramp = jnp.arange(32.0).reshape(8, 4)
+    params = {
+        "shared": {"weight": ramp},
+        "PreNorm": {"kernel": ramp},
+        "experts": ramp.reshape(2, 4, 4),
+    }
+    sparsity = jaxsparse.rigl(
+        0.5, U, param_filter=steps["filter_of_0_1"], layout={"experts": "wio"}
+    )
+    tx = optax.chain(sparsity, optax.sgd(0.25, 0.5))
+    stored = (DATA / "defaults_v1.msgpack").read_bytes()
+    carry = flax.serialization.from_bytes((params, tx.init(params)), stored)
+    assert sorted(masks(carry[1])) == ["experts", "shared.weight"]
+    expected = run(tx, params, 2, grads=lambda p, _: p)[-1]
+    assert_same_bits(jax.jit(stepper(tx))(*carry, params), expected)

@@ -72,7 +72,7 @@ def test_a_mesh_gives_the_one_device_result(layout, axes, kind):
     )
 
 
-@each("rigl", among=["rigl", "set", "gmp", "global", "static", "selective"])
+@each("rigl", among=["rigl", "set", "gmp", "global", "static", "selective", "movement"])
 @AXES
 def test_the_unstructured_update_gathers_nothing(axes, kind):
     params, tx = jax.device_put(model(), shardings("fsdp", axes)), TABLE[kind](SGD)
@@ -129,6 +129,14 @@ def test_a_whole_sharded_run_under_scan(axes):
     with jax.set_mesh(where["a"]["kernel"].mesh):
         params, _ = train(jax.device_put(model(), where))
     assert_same_bits(params, on_one_device("all_stages")[0])
+
+
+@AXES
+def test_tracked_state_is_sharded_like_its_weight(axes):
+    params = jax.device_put(model(), shardings("two_dimensional", axes))
+    state = TABLE["movement"](SGD).init(params)
+    for name, layer in optax.tree.get(state, "tracked").items():
+        assert layer["kernel"].sharding.is_equivalent_to(params[name]["kernel"].sharding, 2)
 
 
 def data_parallel_step(tx, entrance):

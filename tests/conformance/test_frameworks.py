@@ -14,7 +14,7 @@ import optax
 import pytest
 from flax.training.train_state import TrainState
 from helpers import like, normal, run, stepper
-from table import TABLE, each
+from table import NEED_SIDES, TABLE, each
 
 import jaxsparse
 
@@ -191,7 +191,7 @@ CASES = {
         through_train_state,
     ),
     "haiku": (lambda: {"mlp/~/linear": {"w": normal((8, 8)), "b": normal((8,))}}, through_a_loop),
-    "list": (lambda: [(normal((8, 8)), normal((8,)))], through_a_loop),
+    "list": (lambda: [(normal((16, 8)), normal((8,)))], through_a_loop),
     "bare_array": (lambda: normal((8, 8)), through_a_loop),
 }
 
@@ -201,6 +201,10 @@ CASES = {
 def test_equals_a_flat_dict(case, kind):
     make, train = CASES[case]
     params, tx = make(), TABLE[kind](optax.adam(0.1))
+    if case == "bare_array" and kind in NEED_SIDES:  # nothing shows which axis is its input
+        with pytest.raises(ValueError, match="layout: is not given"):
+            tx.init(params)
+        return
     grads = [like(params, i) for i in range(3)]
     actual = train(tx, params, grads)
     assert jax.tree.structure(actual) == jax.tree.structure(params)

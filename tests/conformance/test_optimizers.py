@@ -1,6 +1,7 @@
 """Every first-order Optax optimizer, its wrappers, and every precision."""
 
 import contextlib
+import functools
 import inspect
 
 import chex
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ENTRANCES, assert_same_bits, flat, like, masks, mlp, normal, run, stepper
+from helpers import ENTRANCES, assert_same_bits, flat, like, masks, mlp, normal, run, stepper, sweep
 from table import COMPRESSED, TABLE, U, assert_held, each
 
 import jaxsparse
@@ -37,14 +38,9 @@ def quadratic(params, _):
     return like(params, 0)
 
 
-QUICK = ["adam", "adafactor", "rprop", "muon", "schedule_free", "cocob"]
-
-
 @each("rigl", among=["rigl", "all_stages", "compact"])
 @pytest.mark.parametrize("entrance", ENTRANCES)
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in OPTIMIZERS]
-)
+@sweep("name", OPTIMIZERS, "adam", "adafactor", "rprop")
 def test_optimizers(name, entrance, kind):
     """test_learning.py has them under the other stages."""
     refused = kind == "compact" and name in NOT_COMPACT
@@ -77,6 +73,7 @@ def test_schedule_free_evaluates_sparse_and_frozen_weights():
     np.testing.assert_allclose(evaluated[frozen], params["a"]["kernel"][frozen], rtol=1e-5)
 
 
+SHARED_OUT = ("global", "blocks_erk", "fan_in_erk")  # these must see the same layers in both runs
 ONLY_A = {"a": True, "b": False}
 WRAPPERS = {
     "named_chain": lambda wrap: optax.named_chain(
@@ -95,17 +92,21 @@ WRAPPERS = {
 }
 
 
+@functools.cache
+def unwrapped(kind):
+    start = mlp() | {"b": normal((3,))} if kind in SHARED_OUT else mlp()
+    return start, run(TABLE[kind](optax.adam(0.1)), start, 3)[-1][0]["a"]
+
+
 @each("all_stages")
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@sweep("wrapper", WRAPPERS, "partition")
 def test_wrappers_change_nothing(wrapper, kind):
     tx = WRAPPERS[wrapper](TABLE[kind])
     if kind == "compact" and wrapper == "apply_if_finite":  # it goes inside `compact`
         with pytest.raises(TypeError, match="PackedUpdate"):
             run(tx, mlp(), 1)
         return
-    # A rule that shares its level out must see the same layers in both runs.
-    start = mlp() if kind not in ("global", "blocks_erk") else mlp() | {"b": normal((3,))}
-    expected = run(TABLE[kind](optax.adam(0.1)), start, 3)[-1][0]["a"]
+    start, expected = unwrapped(kind)
     for entrance in ENTRANCES:
         chex.assert_trees_all_close(run(tx, start, 3, entrance)[-1][0]["a"], expected, atol=1e-5)
 
@@ -183,7 +184,7 @@ def test_apply_masks_holds_an_average_of_the_weights(kind):
 
 
 @each("all_stages")
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "mixed", "float64"])
+@sweep("precision", ["bfloat16", "float16", "mixed", "float64"], "mixed")
 def test_precision(precision, kind):
     with enable_x64(precision == "float64"):
         start = mlp(jnp.bfloat16) | {"b": mlp()["b"]} if precision == "mixed" else mlp(precision)
