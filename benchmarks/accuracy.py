@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--data", type=pathlib.Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--model", choices=MODELS, default="lenet")
     parser.add_argument("--methods", nargs="+", choices=methods, default=list(methods))
-    parser.add_argument("--levels", type=float, nargs="+", default=[0.9, 0.98])
+    parser.add_argument("--levels", type=float, nargs="+", default=[0.98])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--rescale", action="store_true", help="for the methods that are no recipes"
