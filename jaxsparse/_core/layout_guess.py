@@ -123,6 +123,8 @@ class Evidence:
             return bool(window)
         if len(window) == 1:
             return bool(_CONVOLUTION.fullmatch(_layer(name)))
+        if len(window) > 2 and not re.search("3_?d", _layer(name)):  # or a stack of them
+            return False
         is_square = len(set(window)) == 1
         return is_square and ("conv" in _layer(name) or (outputs_first and window[0] <= 7))
 

@@ -18,6 +18,10 @@ LayoutSpec = str | Mapping[str, str] | None
 class ProgramLayouts(dict[str, str]):
     """The result of `layouts`: a dict that is known to list all of a model's weights."""
 
+    out_of_sight: frozenset[str] = (
+        frozenset()
+    )  # but for these, which go into `shard_map` or a kernel
+
 
 class LayoutOptions(NamedTuple):
     """The user's word on layouts. Names and biases speak for the weights that it leaves out."""
@@ -31,8 +35,12 @@ class LayoutOptions(NamedTuple):
         if not isinstance(self.layout, dict):
             return weight_matrices(weights)
         names = (self.layout.keys() & weights.keys()) - left_out_on_purpose(weights)
-        if not isinstance(self.layout, ProgramLayouts):
-            names.update(weight_matrices(weights))
+        by_name = set(weight_matrices(weights))
+        is_complete = isinstance(self.layout, ProgramLayouts)
+        names |= by_name & self.layout.out_of_sight if is_complete else by_name  # type: ignore[attr-defined]
+        names -= {
+            name for name in names if name.rpartition(".")[2] == "embedding"
+        }  # times one-hots
         return sorted(name for name in names if "e" not in (self._given(name) or ""))
 
     def resolve(self, names: Iterable[str], weights: Arrays) -> dict[str, Layout]:
@@ -174,5 +182,6 @@ def require_clear(layouts: Mapping[str, Layout], needs: Collection[str]) -> None
             raise OptionError(
                 "layout",
                 f"is not given, and names and biases do not show {doubt} in {listing(names)} "
-                f"(the first has shape {layout.shape}). {_fixes(*dict.fromkeys(examples))}",
+                f"(the first has shape {layout.shape}, and the guess is "
+                f"{layout.letters!r}). {_fixes(*dict.fromkeys(examples))}",
             )

@@ -71,7 +71,9 @@ def misfits(plan: Plan, masks: Arrays) -> Arrays:
             kept = units.sum(grid.ranked)
             found[problem] = 2 * tally(kept == kept.max()) < kept.size
         elif grid.pooled:  # rounding may have left a few zeros inside the kept units
-            found[problem] = 2 * tally(~grid.spread(units)) < tally(~mask)
+            whole = grid.spread(units)
+            strays = tally(whole & ~mask)
+            found[problem] = strays > jnp.minimum(tally(mask), tally(~whole))
     return found
 
 

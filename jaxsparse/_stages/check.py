@@ -5,8 +5,8 @@ and `apply_updates` sets it again. If it is still clear at the next step, the we
 and `checksum` is what the stage's `fixed` values must add up to, or 0 if that is not known.
 
 `enforce` cannot see what happens to its updates, so it leaves `settled` clear after a mask update
-and on every eighth step, which it counts in `checksum`. It inspects all stages at once, and hands
-them `settled=None` to say so.
+and on every seventh step, which it counts in `checksum`. In between it glances at a few weights.
+It inspects all stages at once, and hands them `settled=None` to say so.
 """
 
 import functools
@@ -23,7 +23,8 @@ from jaxsparse._core.xla import anywhere
 from jaxsparse._numerics.hashing import checksum
 from jaxsparse._numerics.topk import order_keys
 
-_PERIOD, _FAILED = 8, 2**31 - 1
+_PERIOD = 7  # a prime, so that what comes every k steps does not slip between inspections for good
+_FAILED = 2**31 - 1
 _NO_SECOND_HALF = (
     "{}. Call jaxsparse.apply_updates(params, updates, opt_state) in place of "
     "optax.apply_updates and keep both its results, or wrap the whole chain in "
@@ -62,8 +63,18 @@ def second_half(state: Any) -> Any:
 @jax.jit
 def before_enforce(states: Sequence[Any], weights: Arrays) -> jax.Array:
     """Whether all is well."""
-    inspect = functools.partial(_inspect, message=_UNDONE, spare_cache=True)
+
+    def inspect(states: Sequence[Any], weights: Arrays) -> jax.Array:
+        return _inspect([_glanced(state, weights) for state in states], weights, _UNDONE, True)
+
     return with_automatic_axes(inspect, states, weights, like=0)
+
+
+def _glanced(state: Any, weights: Arrays) -> Any:
+    """The state, due for inspection if it looks wrong. A first step may start from any weights."""
+    is_suspect = state.looks_wrong(weights) & state.settled & (state.checksum != 0)
+    checksum = jnp.where(is_suspect, 0, state.checksum)
+    return state.replace(settled=state.settled & ~is_suspect, checksum=checksum)
 
 
 def handed_on(state: Any, ok: jax.Array) -> Any:

@@ -31,7 +31,8 @@ def check_optimizer(optimizer: Any, params: PyTree, packed: Arrays, changing: bo
     """Refuses an optimizer whose arithmetic depends on where the entries are, or how many."""
     weights = arrays(params)
     state = OptimizerArrays(jax.eval_shape(lambda: optimizer.init(put(params, packed))), weights)
-    roles = {slot.role for _, slot in state.others() if slot.name in packed and slot.value.ndim}
+    own = [slot for _, slot in state.others() if slot.name in packed and slot.value.size > 1]
+    roles = {slot.role for slot in own}
 
     def operations(weights: Arrays) -> list[tuple[Any, ...]]:
         return list(_operations(_first_step(optimizer, params, weights)))
@@ -44,7 +45,9 @@ def check_optimizer(optimizer: Any, params: PyTree, packed: Arrays, changing: bo
         problem = "keeps state for pruned weights, as Rprop, ACProp and MultiSteps do"
     elif changing and UNKNOWN in roles and not _starts_from_zeros(optimizer, params, packed):
         problem = "has state that does not start from zero, and so keeps it for pruned weights"
-    elif changing and unnamed_state(state, packed):
+    elif changing and (
+        unnamed_state(state, packed) or not all(s.is_entrywise(packed) for s in own)
+    ):
         problem = "has state that is not laid out like the parameters"
     elif (dense := operations(weights)) != operations(weights | packed) or ("mixes",) in dense:
         problem = "does not treat each entry alone (Muon, Adafactor and added noise do not)"

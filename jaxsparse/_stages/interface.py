@@ -74,6 +74,10 @@ class StageState:
         """Flags, each under the words for it, for constraints that `weights` break."""
         return {}
 
+    def looks_wrong(self, weights: Arrays) -> Any:
+        """Whether there are `faults` in a sample that is small enough to read on every step."""
+        return False
+
     def fixed(self, weights: Arrays) -> tuple[str, Arrays]:
         """Values that only the second half of a step may change, and the words for that fault."""
         return "", {}

@@ -1,11 +1,12 @@
 """The arrays in `opt_state` that are no stage's: whose they are, and for which parameter."""
 
+import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import GetAttrKey, KeyPath
+from jax.tree_util import KeyPath
 
 from jaxsparse._core.trees import Arrays, PyTree, name_of, unboxed
 from jaxsparse._stages.interface import is_stage
@@ -89,9 +90,10 @@ class OptimizerArrays:
 
     def chained(self, first: int, second: int) -> bool:
         """Whether two slots lie in two links of one chain, in this order."""
-        for a, b in zip(self.slots[first].path, self.slots[second].path):
+        one, other = self.slots[first], self.slots[second]
+        for a, b, parent in zip(one.path, other.path, one.parents):
             if a != b:
-                return first < second and not isinstance(a, GetAttrKey)
+                return first < second and is_chain(parent)
         return False
 
     def is_flattened(self, weights: Arrays) -> bool:
@@ -104,6 +106,11 @@ class OptimizerArrays:
         """`opt_state`, with other values in some places."""
         leaves = [values.get(i, slot.value) for i, slot in enumerate(self.slots)]
         return jax.tree.unflatten(self.structure, leaves)
+
+
+def is_chain(node: Any) -> bool:
+    """Whether `node` may be the state of `chain` or `named_chain`. A plain dict has no order."""
+    return type(node) in (tuple, list, collections.OrderedDict)
 
 
 def _walk(node: Any, path: KeyPath, parents: tuple[Any, ...]) -> Iterator[Slot]:

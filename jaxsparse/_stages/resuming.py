@@ -37,13 +37,14 @@ def changed_scalars(plans: Plans, state: Any) -> Arrays:
     found = {"its rules take other parameters": swapped}
     for i, plan in plans.items():
         rule = plan.rule
-        if rule.sparsity.constant is None or rule.ignores_level or rule.updates.steps is None:
+        is_injected = isinstance(rule.sparsity.constant, jax.Array)  # it may change as the run goes
+        if is_injected or rule.ignores_level or rule.updates.steps is None:
             continue
-        level = rule.level(state.step, state.step)
-        too_late = state.step >= rule.updates.steps[-1]
+        last = max(rule.updates.steps[-1], rule.sparsity.end or 0)
+        level = rule.level(jnp.int32(last), state.rounds[i] - 1 + rule.starts_sparse())
         shown = f" {level:g}" if isinstance(level, float) else ""
         words = f"rule {i} had another level, and has no mask update left to reach its level{shown}"
-        found[words] = too_late & (state.targets[i] != jnp.float32(level))
+        found[words] = (state.step >= last) & (jnp.abs(state.targets[i] - level) > 1e-5)
     return found
 
 

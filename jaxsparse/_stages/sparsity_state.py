@@ -142,6 +142,15 @@ class _Methods(MaskedState):
     def bits(self) -> Arrays:
         return self.taken()
 
+    def looks_wrong(self, weights: Arrays) -> Any:
+        bits = self.bits()
+        check_fit(bits, weights)
+        if not bits:
+            return False
+        name = max(bits, key=lambda name: bits[name].size)
+        corner = (slice(0, 32),) * bits[name].ndim
+        return _revived(weights[name][corner], bits[name][corner])
+
     def hidden(self) -> Arrays:
         return arrays(self.residual)
 

@@ -68,7 +68,7 @@ def enforce(tx: Any) -> optax.GradientTransformationExtraArgs:
 
     That covers `TrainState`, `nnx.Optimizer` and most trainers. The result of
     `jaxsparse.apply_updates` is folded into the updates, and the state is `tx`'s own. If
-    anything undoes the masks afterwards, the run stops within eight steps.
+    anything undoes the masks afterwards, the run stops within a few steps.
 
     Args:
       tx: the whole chain, with its optimizer and any wrappers: `enforce` goes outermost.

@@ -66,7 +66,7 @@ def _check_changing_masks(
         )
     # A user's own state may just watch the gradients, unless no later link is the optimizer.
     ahead = [slot for i, slot in slots.items() if state.chained(i, place)]
-    if not _is_last_link(stage):
+    if _optimizer_follows(stage):
         ahead = [slot for slot in ahead if slot.role not in (roles.UNKNOWN, roles.LEFT_ALONE)]
     if ahead and stage.value.sparsity.reads_gradients:
         names = listing(sorted({str(slot.name) for slot in ahead}))
@@ -76,16 +76,16 @@ def _check_changing_masks(
         )
 
 
-def _is_last_link(stage: Slot) -> bool:
+def _optimizer_follows(stage: Slot) -> bool:
+    """Whether a later link has arrays, or is a chain as Optax's optimizers are. A scaling isn't."""
     if hasattr(stage.value, "inner_state"):  # `compact` holds its optimizer
-        return False
-    child = stage.value
-    for parent in reversed(stage.parents):
-        links = list(parent.values()) if isinstance(parent, dict) else parent
-        if type(links) in (tuple, list) and links[-1] is not child:
-            return False
-        child = parent
-    return True
+        return True
+    later: list[Any] = []
+    for parent, child in zip(stage.parents, [*stage.parents[1:], stage.value]):
+        if roles.is_chain(parent):
+            links = list(parent.values() if isinstance(parent, dict) else parent)
+            later += links[[link is child for link in links].index(True) + 1 :]
+    return any(map(roles.is_chain, later)) or any(map(jnp.ndim, jax.tree.leaves(later)))
 
 
 def _check_hidden_weights(slot: Slot, are_seen: bool) -> None:

@@ -65,8 +65,9 @@ def _evidence(value: jax.Array, active: jax.Array, weight: jax.Array) -> tuple[A
     """Whether a user's array behaves as a moment does, and what it holds for a pruned weight.
 
     A moment gets no gradient at pruned weights, so there it holds one value, or next to nothing.
-    Stored weights, and what was gathered from dense gradients, do neither. Weights are also told
-    by their likeness to the present ones, which is all there is to go by in a dense model.
+    Stored weights, and what was gathered from dense gradients, do neither. Weights that were
+    stored once pruned are told by their likeness to the present ones. A model that is still dense
+    shows nothing, and its state is left alone.
     """
     wide = value.astype(jnp.float32)
     lowest = jnp.min(wide, where=~active, initial=jnp.inf)
@@ -75,7 +76,7 @@ def _evidence(value: jax.Array, active: jax.Array, weight: jax.Array) -> tuple[A
     size, weight_size, distance = (jnp.sum(x * x) for x in (kept, weight, kept - weight))
     has_faded = jnp.maximum(-lowest, highest) <= 0.01 * jnp.sqrt(size / active.sum(dtype=float))
     is_like_weights = distance < jnp.sqrt(size) * jnp.sqrt(weight_size)
-    is_moment = ((lowest == highest) | has_faded) & ~is_like_weights
+    is_moment = ((lowest == highest) | has_faded) & ~is_like_weights & ~active.all()
     return is_moment, jnp.where(lowest == highest, lowest, 0).astype(value.dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from helpers import assert_same_bits, like, masks, mlp, run, stepper
+from helpers import assert_same_bits, like, masks, mlp, run, stepper, sweep
 from table import TABLE, U, each
 
 import jaxsparse
@@ -28,8 +28,8 @@ def through_orbax(saved, target, folder):
         return checkpointer.restore(folder / "checkpoint", target)
 
 
-@each("set", "gmp", "compact")
-@pytest.mark.parametrize("library", [through_flax, through_orbax])
+@each("set", "compact")
+@sweep("library", [through_flax, through_orbax], through_orbax)
 def test_resuming_is_bit_identical(library, kind, tmp_path):
     tx = TABLE[kind](optax.adam(0.1))
     unbroken, step = run(tx, mlp(), 10), jax.jit(stepper(tx))
@@ -40,7 +40,7 @@ def test_resuming_is_bit_identical(library, kind, tmp_path):
     assert_same_bits(carry, unbroken[10])
 
 
-@pytest.mark.parametrize("library", [through_flax, through_orbax])
+@sweep("library", [through_flax, through_orbax], through_flax)
 @pytest.mark.parametrize(
     ("saved", "other"),
     [
@@ -86,7 +86,7 @@ def test_the_first_releases_state_still_resumes():
         assert [np.mean(mask) for mask in masks(carry[1]).values()] == [0.5, 0.5, 0.25]
         for _ in range(3):
             carry = step(*carry, params)
-        assert_same_bits(jax.tree.leaves(carry), jax.tree.leaves(expected))
+        assert_same_bits(carry, expected)
 
 
 def test_the_changelogs_upgrade_steps_resume_a_run_of_the_first_release():

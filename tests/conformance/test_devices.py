@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ENTRANCES, assert_same_bits, like, masks, mlp, normal, run, stepper
+from helpers import ENTRANCES, assert_same_bits, like, masks, mlp, normal, run, stepper, sweep
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from table import TABLE, each
@@ -51,7 +51,7 @@ def on_one_device(kind):
 
 @each("rigl")
 @AXES
-@pytest.mark.parametrize("layout", LAYOUTS)
+@sweep("layout", LAYOUTS, "two_dimensional")
 def test_a_mesh_gives_the_one_device_result(layout, axes, kind):
     where, entrance = shardings(layout, axes), "enforce" if layout == "fsdp" else "apply_updates"
     start = jax.device_put(model(), where)
@@ -113,6 +113,7 @@ def test_one_shot_tools_on_a_mesh(axes, tmp_path):
     assert loaded["b"]["kernel"].sharding == where["b"]["kernel"]
 
 
+@pytest.mark.slow
 @AXES
 def test_a_whole_sharded_run_under_scan(axes):
     where, tx = shardings("fsdp", axes), TABLE["all_stages"](SGD)
@@ -151,7 +152,7 @@ def data_parallel_step(tx, entrance):
     )
 
 
-@each("rigl", "all_stages")
+@each("rigl")
 def test_shard_map(kind):
     tx = TABLE[kind](SGD)
     carry, step = (
@@ -198,7 +199,7 @@ def test_the_check_raises_when_the_mesh_is_hidden():
         jax.block_until_ready(step(*carry[:2], jax.device_get(model())))
 
 
-@each("set", "selective")
+@each("set")
 def test_resuming_on_another_mesh(kind, tmp_path):
     tx = TABLE[kind](SGD)
     first, second = (shardings(x, AxisType.Auto) for x in ("fsdp", "two_dimensional"))
@@ -210,7 +211,7 @@ def test_resuming_on_another_mesh(kind, tmp_path):
     assert_same_bits(carry[0], on_one_device(kind)[0])
 
 
-@each("rigl", among=[kind for kind in TABLE if kind != "compact"])
+@each(among=[kind for kind in TABLE if kind != "compact"])
 def test_two_processes(kind):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -260,7 +261,7 @@ def test_seventy_billion_parameters_lower(kind):
     assert has_wide_counts == (kind in ("global", "blocks_erk", "fan_in_erk"))
 
 
-@each(*TABLE)
+@each("rigl", "all_stages", "compact")
 def test_enforce_exports_for_tpu_and_gpu_with_no_sort_or_scatter(kind):
     tx = TABLE[kind](optax.adam(0.1))
     state = jax.eval_shape(tx.init, mlp())

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from helpers import like, normal, run, stepper
+from helpers import like, normal, run, stepper, sweep
 from table import NEED_SIDES, TABLE, each
 
 import jaxsparse
@@ -197,7 +197,7 @@ CASES = {
 
 
 @each("rigl")
-@pytest.mark.parametrize("case", CASES)
+@sweep("case", CASES, "nnx", "equinox", "haiku", "bare_array")
 def test_equals_a_flat_dict(case, kind):
     make, train = CASES[case]
     params, tx = make(), TABLE[kind](optax.adam(0.1))

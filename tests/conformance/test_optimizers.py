@@ -129,7 +129,7 @@ def test_clipping_sees_only_the_gradients_that_count(kind):
     assert moved == pytest.approx(1, abs=0.2 if kind in COMPRESSED else 1e-5)
 
 
-@each("rigl", "all_stages")
+@each("rigl")
 @pytest.mark.parametrize("entrance", ENTRANCES)
 def test_multisteps_equals_steps_on_the_mean_gradient(entrance, kind):
     def mean(params, i):

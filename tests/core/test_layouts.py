@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import highest, like, masks, mx_reference, normal, run
+from helpers import highest, like, masks, mx_reference, normal, run, sweep
 
 import jaxsparse
 
@@ -111,7 +111,7 @@ def expected_mask(sizes, pattern):
     return np.array([highest(layer, layer.size // 2) for layer in sizes])
 
 
-@pytest.mark.parametrize("pattern", ["2:4", "channel", "unstructured"])
+@sweep("pattern", ["2:4", "channel", "unstructured"], "2:4")
 @pytest.mark.parametrize("model", MODELS)
 def test_right_with_layouts_and_right_or_refused_without(model, pattern):
     make, name, letters = MODELS[model]
@@ -162,6 +162,26 @@ def test_the_default_filter_goes_by_the_program():
     layouts = jaxsparse.layouts(forward, params, jnp.arange(3))
     assert layouts == {"table": "eo", "norm_like": "io", "lm_head.kernel": "io"}
     assert list(masks(jaxsparse.sparsify(0.5, layout=layouts).init(params))) == ["norm_like"]
+
+
+def test_the_default_filter_loses_no_weight_that_the_program_hides():
+    function, params, x = linen(nn.RNN(nn.OptimizedLSTMCell(4)))  # it concatenates its gates
+    assert list(jaxsparse.layouts(function, params, x).values()) == ["io"] * 8
+
+    def forward(p, tokens):
+        x = jax.nn.one_hot(tokens, 5) @ p["embedding"] + p["latents"] @ p["q"]
+        mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+        return jax.shard_map(jnp.dot, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(x, p["w"])
+
+    params = {"embedding": normal((5, 8)), "latents": normal((3, 8))}
+    params |= {"q": normal((8, 8)), "w": normal((8, 8))}
+    layouts = jaxsparse.layouts(forward, params, jnp.arange(3))
+    assert list(masks(jaxsparse.static(0.5, layout=layouts).init(params))) == ["q", "w"]
+
+
+def test_three_scanned_convolutions_are_not_taken_for_one():
+    with pytest.raises(ValueError, match=BOTH_FIXES):
+        jaxsparse.static(0.5).init({"Conv_0": {"kernel": normal((3, 3, 3, 4, 4))}})
 
 
 def test_globs_in_a_config_correct_some_weights_and_leave_the_rest():

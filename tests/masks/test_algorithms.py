@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ENTRANCES, first_mask, highest, like, masks, mlp, normal, run, stepper
+from helpers import ENTRANCES, first_mask, highest, like, masks, mlp, normal, run, stepper, sweep
 
 import jaxsparse
 from jaxsparse import dynamic, gmp, group, rigl, sparsify, static, ste
@@ -170,6 +170,7 @@ def test_counts_round(size, level, kept):
     assert first_mask(static(level, init_method="topk"), jnp.ones((size // 2, 2))).sum() == kept
 
 
+@pytest.mark.slow
 def test_large_counts_are_exact_for_constant_and_traced_levels():
     weight = jnp.ones((4099, 5003), jnp.bfloat16)
     assert first_mask(static(1 / 30), weight).sum() == round((1 - 1 / 30) * weight.size)
@@ -259,7 +260,7 @@ def test_many_shapes_are_ranked_in_one_program_as_if_alone(tx):
     assert jax.jit(tx.init).lower(params).as_text().count("stablehlo.while") == 3
 
 
-@pytest.mark.parametrize("entrance", ENTRANCES)
+@sweep("entrance", ENTRANCES, "enforce")
 def test_sweep_under_vmap_and_scan_equals_single_runs(entrance):
     params = mlp()
 

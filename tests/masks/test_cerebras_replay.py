@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import ENTRANCES, masks, run
+from helpers import ENTRANCES, masks, run, sweep
 
 import jaxsparse
 
@@ -45,7 +45,7 @@ def replay(recording, config, entrance, read):
     chex.assert_trees_all_equal(masks(history[-1][1]), expected)
 
 
-@pytest.mark.parametrize("entrance", ENTRANCES)
+@sweep("entrance", ENTRANCES, "apply_updates")
 @pytest.mark.parametrize("name", RUNS)
 def test_replay(name, entrance):
     replay(RUNS[name], RUNS[name]["config"], entrance, in_torch_layout)

@@ -59,7 +59,8 @@ def test_a_ramp_from_below_leaves_the_level_of_the_zeros(algorithm):
 
 @pytest.mark.parametrize("pattern", ["2:4", "2x2", "channel", "fan_in"])
 def test_first_masks_must_have_the_pattern(pattern):
-    loose, fitting = (jaxsparse.prune(PARAMS, 0.5, pattern=p) for p in ("unstructured", pattern))
+    level = 0.9 if pattern == "2x2" else 0.5  # where most blocks are empty by chance
+    loose, fitting = (jaxsparse.prune(PARAMS, level, pattern=p) for p in ("unstructured", pattern))
     for method in "from_zeros", {"kernel": loose["kernel"] != 0}:
         with pytest.raises(ValueError, match=f"do not have pattern '{pattern}'"):
             sparsify(init_method=method, pattern=pattern).init(loose)

@@ -17,6 +17,7 @@ UNITS = {"unstructured": (1, 1), "2:4": (1, 1), "4x2": (4, 2), "channel": (-1, 1
 SWEEP = itertools.product(
     ["static", "gmp", "set", "rigl", "ste"], UNITS, ["uniform", "erk", "global"]
 )
+QUICK = [("rigl", pattern, "uniform") for pattern in UNITS] + [("rigl", "4x2", "global")]
 
 
 def units_of(mask, pattern):
@@ -31,7 +32,7 @@ def units_of(mask, pattern):
 
 @pytest.mark.parametrize(
     ("algorithm", "pattern", "distribution"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] != "rigl")) for case in SWEEP],
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in SWEEP],
 )
 def test_counts_and_structure_hold_after_every_update(algorithm, pattern, distribution):
     levels = [0.0, 0.25, 0.25, 0.5] if algorithm == "gmp" else [0.5] * 4

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import highest
+from helpers import highest, sweep
 
 from jaxsparse import topk_mask
 from jaxsparse._core.compat import enable_x64
@@ -22,7 +22,7 @@ def assert_top(scores, k):
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (13,), (1000,), (37, 53), (3, 4, 5, 6)])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@sweep("dtype", ["float32", "bfloat16", "float16"], "float32", "bfloat16")
 def test_floats_match_numpy(shape, dtype):
     rng = np.random.default_rng(0)
     for _ in range(6):
@@ -49,6 +49,7 @@ def test_float64_keeps_its_precision():
         assert_top(1 + 1e-15 * jnp.asarray(np.random.default_rng(2).permutation(500)), 123)
 
 
+@pytest.mark.slow
 def test_count_past_float32_precision_is_exact():
     k = 2**24 + 1
     assert int(topk_mask(jnp.ones(2**24 + 7, jnp.bfloat16), k).sum()) == k

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import masks, mlp, normal, run
+from helpers import masks, mlp, normal, run, sweep
 
 import jaxsparse
 from jaxsparse import compact, rigl, static
@@ -14,29 +14,30 @@ MATRICES_ONLY = optax.adamw(
 )
 
 
-@pytest.mark.parametrize(
-    ("sparsifier", "optimizer", "entrance"),
-    [
-        (static(0.8), optax.adam(0.1), "apply_updates"),
-        (static(0.8, distribution="global"), optax.lion(0.1), "enforce"),
-        (static(0.8, init_method="checkerboard"), optax.rprop(0.1), "apply_updates"),
-        (rigl(0.75, {"freq": 1}), MATRICES_ONLY, "apply_updates"),
-        (rigl(None, U, pattern="2:4"), optax.adagrad(0.1), "enforce"),
-        (
-            jaxsparse.set(0.5, U, pattern="2x2", distribution="erk"),
-            optax.sgd(0.1, 0.9),
-            "apply_updates",
+CASES = [
+    (static(0.8), optax.adam(0.1), "apply_updates"),
+    (static(0.8, distribution="global"), optax.lion(0.1), "enforce"),
+    (static(0.8, init_method="checkerboard"), optax.rprop(0.1), "apply_updates"),
+    (rigl(0.75, {"freq": 1}), MATRICES_ONLY, "apply_updates"),
+    (rigl(None, U, pattern="2:4"), optax.adagrad(0.1), "enforce"),
+    (
+        jaxsparse.set(0.5, U, pattern="2x2", distribution="erk"),
+        optax.sgd(0.1, 0.9),
+        "apply_updates",
+    ),
+    (
+        jaxsparse.group({"a.kernel": rigl(0.75, U), "b.kernel": rigl(0.5, {"freq": 3})}),
+        optax.chain(
+            optax.clip_by_global_norm(1.0), optax.rmsprop(optax.linear_schedule(0, 0.1, 3))
         ),
-        (
-            jaxsparse.group({"a.kernel": rigl(0.75, U), "b.kernel": rigl(0.5, {"freq": 3})}),
-            optax.chain(
-                optax.clip_by_global_norm(1.0), optax.rmsprop(optax.linear_schedule(0, 0.1, 3))
-            ),
-            "apply_updates",
-        ),
-    ],
-)
-def test_equals_the_plain_chain(sparsifier, optimizer, entrance):
+        "apply_updates",
+    ),
+]
+
+
+@sweep("case", range(len(CASES)), 0, 3, 4)
+def test_equals_the_plain_chain(case):
+    sparsifier, optimizer, entrance = CASES[case]
     plain, packed = (
         run(combine(sparsifier, optimizer), mlp(), 7, entrance, start_sparse=False)
         for combine in (optax.chain, compact)

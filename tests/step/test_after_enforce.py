@@ -36,6 +36,21 @@ def test_what_follows_enforce(stage, follower, last_step):
         run(optax.chain(enforce(inside), follower), mlp(), last_step, "bare")
 
 
+def test_a_wrapper_around_enforce_that_revives_weights_now_and_then():
+    tx = optax.lookahead(enforce(optax.chain(static(0.75), optax.adam(0.1))), 6, 0.5)
+    carry = optax.LookaheadParams.init_synced(mlp()), tx.init(mlp())
+    step = jax.jit(stepper(tx, "bare"))
+    with pytest.raises(Exception, match="It goes outermost"):
+        for _ in range(7):
+            carry = jax.block_until_ready(step(*carry, mlp()))
+
+
+def test_an_injected_schedule_may_outlast_the_updates():
+    ramp = optax.linear_schedule(0, 0.75, 6)
+    tx = optax.inject_hyperparams(jaxsparse.gmp)(ramp, {"stop": 3})
+    assert run(optax.chain(tx, optax.sgd(0.1)), mlp(), 5)[-1][0]["a"]["kernel"].any()
+
+
 @pytest.mark.parametrize("entrance", ENTRANCES)
 def test_a_reset_state_is_refused(entrance):
     tx = optax.lookahead(optax.chain(RAMP, optax.adam(0.1)), 3, 0.5, reset_state=True)
@@ -53,6 +68,7 @@ def given(seed):
     [
         (static(0.5), static(0.9)),
         (rigl(0.5, {"freq": 1, "stop": 2}), rigl(0.9, {"freq": 1, "stop": 2})),
+        (jaxsparse.gmp([0, 0.5], {"stop": 2}), jaxsparse.gmp([0, 0.9], {"stop": 2})),
         (given(0), given(1)),
         (
             static(0.5, param_filter=lambda name, w: name == "a.kernel"),

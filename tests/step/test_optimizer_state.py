@@ -83,9 +83,23 @@ def test_a_users_own_momentum_equals_optaxs(name, combine):
     chex.assert_trees_all_close(actual, expected, atol=1e-5)
 
 
-def test_a_users_own_momentum_is_cleared_from_a_dense_start():
-    state = run(optax.chain(RAMP, OWN_OPTIMIZERS["called_scale"]), PARAMS, 2)[-1][1]
-    np.testing.assert_array_equal(state[1].scale["a"]["kernel"] != 0, masks(state)["a.kernel"])
+def test_stored_weights_survive_a_first_pruning_that_comes_late():
+    tx = optax.chain(jaxsparse.gmp([0.75], {"steps": [2]}), FIRST_WEIGHTS, optax.sgd(9.0))
+    assert_same_bits(run(tx, PARAMS, 3)[-1][1][1].scale, PARAMS)
+
+
+def test_a_users_optimizer_ahead_of_rigl_is_refused():
+    with pytest.raises(ValueError, match="comes after an optimizer"):
+        run(optax.chain(OWN_OPTIMIZERS["called_scale"], rigl(0.5, U), optax.scale(1.0)), PARAMS, 1)
+
+
+def test_compact_refuses_state_that_it_cannot_move():
+    pair = momentum(
+        lambda tree: jax.tree.map(lambda m: jnp.stack([m, m]), tree),
+        lambda state: jax.tree.map(lambda m: m[0], state),
+    )
+    with pytest.raises(ValueError, match="not laid out like the parameters"):
+        compact(rigl(0.5, U), pair).init(PARAMS)
 
 
 @pytest.mark.parametrize("combine", [optax.chain, compact])

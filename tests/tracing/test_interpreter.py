@@ -114,6 +114,8 @@ def test_products_from_the_stored_weight(case, flatten):
         (lambda w, x: jnp.einsum("ti,tio->to", x, w[jnp.arange(5) % 3]), (3, 4, 6), "sio"),
         (lambda w, x: jax.lax.ragged_dot(x, w, jnp.array([1, 2, 2])), (3, 4, 6), "sio"),
         (lambda w, x: jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: x @ w, x), (4, 4), "io"),
+        (lambda w, x: x @ ((w - w.mean(0, keepdims=True)) / w.std()).clip(-1, 1), (4, 6), "io"),
+        (lambda w, x: x @ (w + jax.lax.stop_gradient(jnp.round(w) - w)), (4, 6), "io"),
         (lambda w, x: (x + w) @ x.T, (5, 4), None),
         (lambda w, x: x @ w.reshape(4, 6), (6, 4), None),
     ],
