@@ -9,7 +9,7 @@ from jaxsparse._calibration.statistics import Statistics
 
 # Undoing the whole error would also fit the part of it that is peculiar to the calibration data.
 _CORRECTED_SHARE = 0.6
-_LARGEST_FOR_LAPACK = 400
+_LARGEST_ELIMINATED = 300
 
 
 class Objective(NamedTuple):
@@ -58,17 +58,32 @@ def inverse(matrices: jax.Array) -> jax.Array:
 
 def inverse_factor(matrices: jax.Array) -> jax.Array:
     """The upper triangular U for which U'U is the inverse of each positive definite matrix."""
+    # LAPACK would do this, but its threads spin after each call and take the cores from XLA's.
+    # So it goes by halves, with the Schur complement.
     size = matrices.shape[1]
-    if size <= _LARGEST_FOR_LAPACK:
-        # Cholesky's factor of the matrix with its order reversed, inverted, and reversed again.
-        lower = jax.lax.linalg.cholesky(matrices[:, ::-1, ::-1], symmetrize_input=False)
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
-        inverted = jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-        return inverted[:, ::-1, ::-1]
-    # By halves and the Schur complement, since XLA's products are faster than LAPACK's solves.
+    if size <= _LARGEST_ELIMINATED:
+        return _eliminated(matrices)
     half = size // 2
     last = inverse_factor(matrices[:, half:, half:])
     coupling = matrices[:, :half, half:] @ last.mT
     first = inverse_factor(matrices[:, :half, :half] - coupling @ coupling.mT)
     corner = -first @ coupling @ last
     return jnp.block([[first, corner], [jnp.zeros_like(corner.mT), last]])
+
+
+@jax.jit
+def _eliminated(matrices: jax.Array) -> jax.Array:
+    """`inverse_factor`, by Gaussian elimination from the last row to the first."""
+    size = matrices.shape[1]
+    rows = jnp.arange(size)[None, :, None]
+
+    def eliminate(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        rest, factor = state
+        pivot = size - 1 - step
+        column = rest[:, pivot, :, None]
+        multiples = jnp.where(rows < pivot, column / column[:, pivot, None], 0)
+        return rest - multiples * column.mT, factor - multiples * factor[:, pivot, None]
+
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype), matrices.shape)
+    rest, factor = jax.lax.fori_loop(0, size, eliminate, (matrices, identity))
+    return factor * jax.lax.rsqrt(diagonal(rest))
