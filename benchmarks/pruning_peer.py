@@ -46,7 +46,9 @@ def prune(model: Any, run: str, data: torch.Tensor, package: pathlib.Path) -> No
             with contextlib.suppress(StopIteration):
                 model(tokens, use_cache=False)
     for block in blocks:
-        layers = [x for x in block.modules() if isinstance(x, torch.nn.Linear | transformers.Conv1D)]
+        layers = [
+            x for x in block.modules() if isinstance(x, torch.nn.Linear | transformers.Conv1D)
+        ]
         with contextlib.ExitStack() as hooks:
             for layer in layers:
                 is_linear = isinstance(layer, torch.nn.Linear)

@@ -33,16 +33,21 @@ def objective(weights: jax.Array, statistics: Statistics) -> Objective:
     own = diagonal(statistics.hessian)
     live = jnp.where(own > 0, own, jnp.nan)
     typical = jnp.nan_to_num(jnp.nanmedian(live, axis=1, keepdims=True), nan=1)
-    scarcity = weights.shape[1] / statistics.tokens
+    scarcity = weights.shape[1] / jnp.float32(statistics.tokens)
     damping = 0.01 * own + scarcity * (0.2 * own + 0.7 * typical)
 
     size = jnp.sqrt(own + damping)
-    hessian = (statistics.hessian + damping * jnp.eye(own.shape[1])[None]) / size / size.mT
+    hessian = damped(statistics.hessian, damping) / size / size.mT
     inverted = inverse(hessian)
     target = weights * size + _CORRECTED_SHARE * inverted @ (statistics.drift / size)
     unexplained = jax.lax.rsqrt(diagonal(inverted))
     hessian = hessian / unexplained / unexplained.mT
     return Objective(hessian, size * unexplained, target * unexplained)
+
+
+def damped(matrices: jax.Array, damping: jax.typing.ArrayLike) -> jax.Array:
+    """`matrices`, with `damping` added to their diagonals."""
+    return matrices + damping * jnp.eye(matrices.shape[1], dtype=matrices.dtype)[None]
 
 
 def diagonal(matrices: jax.Array) -> jax.Array:
@@ -84,6 +89,6 @@ def _eliminated(matrices: jax.Array) -> jax.Array:
         multiples = jnp.where(rows < pivot, column / column[:, pivot, None], 0)
         return rest - multiples * column.mT, factor - multiples * factor[:, pivot, None]
 
-    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrices.dtype), matrices.shape)
+    identity = damped(jnp.zeros_like(matrices), 1)
     rest, factor = jax.lax.fori_loop(0, size, eliminate, (matrices, identity))
     return factor * jax.lax.rsqrt(diagonal(rest))

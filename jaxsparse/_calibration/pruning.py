@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse._calibration.hessian import diagonal, inverse, inverse_factor, objective
+from jaxsparse._calibration.hessian import damped, diagonal, inverse, inverse_factor, objective
 from jaxsparse._calibration.layers import Layers, grouped, ungrouped
 from jaxsparse._calibration.statistics import Statistics, hessians, input_norms, with_errors
 from jaxsparse._calibration.sweep import BLOCK, rows_at, sweep
@@ -97,7 +97,7 @@ def sparsegpt(
     order = order.transpose(layout.axes("w") + layout.axes("i")).ravel()
     restore = np.argsort(order)
     mean = _revived(diagonal(statistics.hessian)).mean(axis=1, keepdims=True)
-    hessian = statistics.hessian / mean + 0.01 * jnp.eye(inputs)[None]
+    hessian = damped(statistics.hessian / mean, 0.01)
     factor = inverse_factor(hessian[:, order][:, :, order])
     n_of_m = selection.pattern.n_of_m
     run = n_of_m[1] if n_of_m else min(BLOCK, inputs)
@@ -141,7 +141,7 @@ def admm(
 
     def at_penalty(state: tuple[jax.Array, ...], stage: tuple[jax.Array, ...]) -> tuple:
         penalty, first = stage
-        inverted = inverse(hessian + penalty * jnp.eye(hessian.shape[1])[None])
+        inverted = inverse(damped(hessian, penalty))
 
         def one_round(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             sparse, dual, mask = state

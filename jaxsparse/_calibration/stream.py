@@ -94,4 +94,7 @@ class Stream:
     def _compile(self, function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         """The blocks of a model lower to the same text, so all of them use the first one's code."""
         jitted = jax.jit(function, keep_unused=True)
-        return self.compiled.setdefault(jitted.lower(*inputs).as_text(), jitted)
+        text = jitted.lower(*inputs).as_text()
+        if "callback" in text:  # the text does not say which Python function it calls
+            return jitted
+        return self.compiled.setdefault(text, jitted)

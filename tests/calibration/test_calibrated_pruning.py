@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxsparse
+from jaxsparse._core.compat import enable_x64
 
 METHODS = ["admm", "sparsegpt", "wanda"]
 
@@ -282,7 +283,7 @@ def test_a_model_with_no_gradient():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", ["linen", "equinox"])
+@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox"])
 def test_frameworks(framework):
     if framework == "linen":
         import flax.linen as nn
@@ -290,6 +291,10 @@ def test_frameworks(framework):
         attention = nn.MultiHeadAttention(2)
         model = attention.apply
         params = attention.init(jax.random.key(0), DATA[0])
+    elif framework == "nnx":
+        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+        graph, params = nnx.split(nnx.Linear(16, 8, rngs=nnx.Rngs(0)))
+        model = lambda state, x: nnx.merge(graph, state)(x)  # noqa: E731
     else:
         import equinox as eqx
 
@@ -298,6 +303,26 @@ def test_frameworks(framework):
     result = jaxsparse.prune(params, 0.5, model=model, data=DATA)
     plain = jaxsparse.prune(params, 0.5)
     assert error(model, params, result, HELD_OUT) < 0.6 * error(model, params, plain, HELD_OUT)
+
+
+@pytest.mark.slow
+def test_sharded_weights_keep_their_sharding():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    sharding = jax.NamedSharding(mesh, jax.P(None, "x"))
+    result = jaxsparse.prune(jax.device_put(LAYER, sharding), 0.5, model=linear, data=DATA)
+    assert result["kernel"].sharding == sharding
+    expected = jaxsparse.prune(LAYER, 0.5, model=linear, data=DATA)
+    np.testing.assert_array_equal(result["kernel"], expected["kernel"])
+
+
+@pytest.mark.slow
+def test_float64_weights():
+    with enable_x64():
+        params, data = {"kernel": np.float64(LAYER["kernel"])}, np.float64(DATA)
+        results = [jaxsparse.prune(params, 0.5, model=linear, data=data, method=m) for m in METHODS]
+        small = jaxsparse.quantize(results[0], "mxfp8", model=linear, data=data)
+    for result in *results, small:
+        assert result["kernel"].dtype == np.float64 and np.count_nonzero(result["kernel"]) == 128
 
 
 def branching(params, x):
