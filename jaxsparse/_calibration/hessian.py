@@ -9,7 +9,7 @@ from jaxsparse._calibration.statistics import Statistics
 
 # Undoing the whole error would also fit the part of it that is peculiar to the calibration data.
 _CORRECTED_SHARE = 0.6
-_LARGEST_FOR_LAPACK = 400
+_LARGEST_ELIMINATED = 300
 
 
 class Objective(NamedTuple):
@@ -33,16 +33,21 @@ def objective(weights: jax.Array, statistics: Statistics) -> Objective:
     own = diagonal(statistics.hessian)
     live = jnp.where(own > 0, own, jnp.nan)
     typical = jnp.nan_to_num(jnp.nanmedian(live, axis=1, keepdims=True), nan=1)
-    scarcity = weights.shape[1] / statistics.tokens
+    scarcity = weights.shape[1] / jnp.float32(statistics.tokens)
     damping = 0.01 * own + scarcity * (0.2 * own + 0.7 * typical)
 
     size = jnp.sqrt(own + damping)
-    hessian = (statistics.hessian + damping * jnp.eye(own.shape[1])[None]) / size / size.mT
+    hessian = damped(statistics.hessian, damping) / size / size.mT
     inverted = inverse(hessian)
     target = weights * size + _CORRECTED_SHARE * inverted @ (statistics.drift / size)
     unexplained = jax.lax.rsqrt(diagonal(inverted))
     hessian = hessian / unexplained / unexplained.mT
     return Objective(hessian, size * unexplained, target * unexplained)
+
+
+def damped(matrices: jax.Array, damping: jax.typing.ArrayLike) -> jax.Array:
+    """`matrices`, with `damping` added to their diagonals."""
+    return matrices + damping * jnp.eye(matrices.shape[1], dtype=matrices.dtype)[None]
 
 
 def diagonal(matrices: jax.Array) -> jax.Array:
@@ -58,17 +63,32 @@ def inverse(matrices: jax.Array) -> jax.Array:
 
 def inverse_factor(matrices: jax.Array) -> jax.Array:
     """The upper triangular U for which U'U is the inverse of each positive definite matrix."""
+    # LAPACK would do this, but its threads spin after each call and take the cores from XLA's.
+    # So it goes by halves, with the Schur complement.
     size = matrices.shape[1]
-    if size <= _LARGEST_FOR_LAPACK:
-        # Cholesky's factor of the matrix with its order reversed, inverted, and reversed again.
-        lower = jax.lax.linalg.cholesky(matrices[:, ::-1, ::-1], symmetrize_input=False)
-        identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
-        inverted = jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-        return inverted[:, ::-1, ::-1]
-    # By halves and the Schur complement, since XLA's products are faster than LAPACK's solves.
+    if size <= _LARGEST_ELIMINATED:
+        return _eliminated(matrices)
     half = size // 2
     last = inverse_factor(matrices[:, half:, half:])
     coupling = matrices[:, :half, half:] @ last.mT
     first = inverse_factor(matrices[:, :half, :half] - coupling @ coupling.mT)
     corner = -first @ coupling @ last
     return jnp.block([[first, corner], [jnp.zeros_like(corner.mT), last]])
+
+
+@jax.jit
+def _eliminated(matrices: jax.Array) -> jax.Array:
+    """`inverse_factor`, by Gaussian elimination from the last row to the first."""
+    size = matrices.shape[1]
+    rows = jnp.arange(size)[None, :, None]
+
+    def eliminate(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        rest, factor = state
+        pivot = size - 1 - step
+        column = rest[:, pivot, :, None]
+        multiples = jnp.where(rows < pivot, column / column[:, pivot, None], 0)
+        return rest - multiples * column.mT, factor - multiples * factor[:, pivot, None]
+
+    identity = damped(jnp.zeros_like(matrices), 1)
+    rest, factor = jax.lax.fori_loop(0, size, eliminate, (matrices, identity))
+    return factor * jax.lax.rsqrt(diagonal(rest))
