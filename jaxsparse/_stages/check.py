@@ -6,7 +6,7 @@ and `checksum` is what the stage's `fixed` values must add up to, or 0 if that i
 
 `enforce` cannot see what happens to its updates, so it leaves `settled` clear after a mask update
 and on every seventh step, which it counts in `checksum`. In between it glances at a few weights.
-It inspects all stages at once, and hands them `settled=None` to say so.
+It inspects all stages at once, and hands them `Enforced` to say so.
 """
 
 import functools
@@ -22,6 +22,7 @@ from jaxsparse._core.trees import Arrays, arrays
 from jaxsparse._core.xla import anywhere
 from jaxsparse._numerics.hashing import checksum
 from jaxsparse._numerics.topk import order_keys
+from jaxsparse._stages.interface import Enforced
 
 _PERIOD = 7  # a prime, so that what comes every k steps does not slip between inspections for good
 _FAILED = 2**31 - 1
@@ -47,7 +48,7 @@ def first_half(state: Any, weights: Arrays) -> tuple[jax.Array | None, Any]:
     """Whether all is well, and the state, now waiting for its second half."""
     if not state.taken():
         return None, state
-    if state.settled is None:
+    if state.is_enforced:
         return state.checksum != _FAILED, state
     ok = _inspect([state], weights, _NO_SECOND_HALF, spare_cache=False)
     # The second half discards this checksum, and then the compiler never computes it.
@@ -77,10 +78,11 @@ def _glanced(state: Any, weights: Arrays) -> Any:
     return state.replace(settled=state.settled & ~is_suspect, checksum=checksum)
 
 
-def handed_on(state: Any, ok: jax.Array) -> Any:
+def handed_on(state: Any, weights: Arrays, ok: jax.Array) -> Any:
     """The state that `enforce` gives to a stage, with the steps since the last inspection."""
     age = jnp.where(state.settled, state.checksum, jnp.ones_like(state.checksum))
-    return state.replace(settled=None, checksum=jnp.where(ok, age, _FAILED))
+    visible = Enforced({name: weights[name] for name in state.hidden()})
+    return state.replace(settled=visible, checksum=jnp.where(ok, age, _FAILED))
 
 
 def after_enforce(state: Any, weights: Arrays) -> Any:

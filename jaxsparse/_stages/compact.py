@@ -141,7 +141,7 @@ def _require_pruned(state: Any, weights: Arrays) -> jax.Array:
     first = state.sparsity.step == 0
 
     def inspect() -> jax.Array:
-        return require_none(state.faults(weights), _NOT_PRUNED_YET, state.settled is None, first)
+        return require_none(state.faults(weights), _NOT_PRUNED_YET, state.is_enforced, first)
 
     return jax.lax.cond(anywhere(first), inspect, lambda: jnp.bool(True))
 

@@ -1,6 +1,6 @@
 """What every stage offers to the rest of the package. A new stage subclasses these two."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,12 @@ class Constraint:
         return copy
 
 
+class Enforced(NamedTuple):
+    """What stands in `settled` while `enforce` runs a stage, having checked the weights itself."""
+
+    weights: Arrays  # those of `hidden`, since the chain's `params` have the hidden ones added
+
+
 class StageState:
     """The methods of a stage's state, which is a NamedTuple of arrays besides.
 
@@ -57,6 +63,11 @@ class StageState:
     residual: Any = None  # what its constraints carry over
     settled: Any = None
     checksum: Any = None
+
+    @property
+    def is_enforced(self) -> bool:
+        """Whether `enforce` is running the stage."""
+        return isinstance(self.settled, Enforced)
 
     def taken(self) -> Arrays:
         """One array for each parameter that the stage acts on."""
@@ -101,7 +112,7 @@ class StageState:
 
     def replace(self, **values: Any) -> Any:
         """The state with other scalars, which stay in the boxes that NNX puts them in."""
-        return put(self, values, is_leaf=lambda node: node is None)
+        return put(self, values, is_leaf=lambda node: isinstance(node, Enforced))
 
 
 def is_stage(node: Any) -> bool:

@@ -51,7 +51,7 @@ def changed_scalars(plans: Plans, state: Any) -> Arrays:
 def verify(plans: Plans, state: Any) -> jax.Array:
     """Raises as the program runs, and returns whether all is well."""
     sparsity = state.sparsity
-    require = functools.partial(require_none, spare_cache=sparsity.settled is None)
+    require = functools.partial(require_none, spare_cache=state.is_enforced)
 
     def now_and_then(due: jax.Array, faults: Any, chosen: list[Plan], message: str) -> Any:
         def inspect() -> jax.Array:

@@ -97,8 +97,8 @@ class Sparsity(Stage):
         stored.check_fit(bits, weights)
         plans = self.plans(state, weights)
         ok = ok & resuming.verify(plans, state) if plans else None
-        if state.settled is None:  # `enforce` has added them to the weights
-            hidden = dict.fromkeys(hidden, 0)
+        if state.is_enforced:
+            weights = weights | state.settled.weights
         inputs = Inputs(weights, grads, hidden=hidden)
         state, bits = step_masks(plans, state, inputs, ok, bits, lambda b: b, lambda _, new: new)
 

@@ -107,7 +107,7 @@ def enforce(tx: Any) -> optax.GradientTransformationExtraArgs:
             weights = weights_of(params)
             seen = put(params, _with_hidden_weights(stages, weights))
         ok = check.before_enforce(stages, weights)
-        opt_state = map_stages(lambda stage: check.handed_on(stage, ok), opt_state)
+        opt_state = map_stages(lambda stage: check.handed_on(stage, weights, ok), opt_state)
         updates, opt_state = inner.update(updates, opt_state, seen, **extra)
         return _second_half(params, updates, opt_state, ok)
 

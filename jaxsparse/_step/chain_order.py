@@ -37,7 +37,8 @@ def check_chain(state: OptimizerArrays, weights: Arrays, hidden_weights_are_seen
 
 def check_not_reset(stage: Any) -> None:
     """A reset under `jit` blends a state with a fresh one, which turns its flags into numbers."""
-    if any(jnp.result_type(flag) != jnp.bool for flag in jax.tree.leaves(stage.settled)):
+    flags = [] if stage.is_enforced else jax.tree.leaves(stage.settled)
+    if any(jnp.result_type(flag) != jnp.bool for flag in flags):
         raise ValueError(
             f"reset_state: a wrapper such as lookahead resets the state of {stage.kind} along with "
             "the optimizer's, which would undo its masks and its schedule. Give reset_state=False."
