@@ -34,9 +34,10 @@ def _stored(rounded: jax.Array, codec: Codec, dtype: jnp.dtype) -> jax.Array:
     """`rounded` as `compress` would leave it, with no negative zeros for `save` to keep."""
     # In E4M3 a larger scale can give a peak that the standard scale clips.
     rounded = quantise(rounded, codec)
-    largest = jnp.finfo(dtype).max.astype(jnp.float32)
-    rounded = jnp.where(jnp.isfinite(rounded), jnp.clip(rounded, -largest, largest), rounded)
-    rounded = quantise(rounded, codec) if dtype == jnp.float16 else rounded
+    if dtype == jnp.float16:  # it can also round a peak up past what float16 holds
+        largest = float(jnp.finfo(dtype).max)
+        clipped = jnp.where(jnp.isfinite(rounded), jnp.clip(rounded, -largest, largest), rounded)
+        rounded = quantise(clipped, codec)
     return jnp.where(rounded == 0, 0, rounded).astype(dtype)
 
 

@@ -80,7 +80,7 @@ class Walk:
 
     def solve(self, measure: Measure, solve: Solve, title: str) -> PyTree:
         """The parameters, with every chosen layer solved. The others are the same objects."""
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
 
         # The results gather on the host, where one layer of a stack can be written in place.
         results = {n: np.empty(x.shape, self.weights[n].dtype) for n, x in self.layouts.items()}

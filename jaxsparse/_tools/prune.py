@@ -61,7 +61,7 @@ def prune(
       >>> params = {"kernel": jnp.array([[1.0], [2.0]])}
       >>> prune(params, 0.5)["kernel"].tolist()
       [[0.0], [2.0]]
-      >>> x = jnp.array([[10.0, 0.1]])  # on this data, the small weight matters more
+      >>> x = jnp.array([[10.0, 0.1]] * 100)  # on this data, the small weight matters more
       >>> pruned = prune(params, 0.5, model=lambda params, x: x @ params["kernel"], data=[x])
       >>> pruned["kernel"].round().tolist()
       [[1.0], [0.0]]

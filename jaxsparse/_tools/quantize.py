@@ -51,6 +51,7 @@ def quantize(
       The quantised weights, in their dtypes. `save` and `to_huggingface` store them packed.
 
     Example:
+      >>> import jax.numpy as jnp
       >>> quantize({"kernel": jnp.array([[7.9], [0.0], [2.2]])}, "mxfp4")["kernel"].tolist()
       [[8.0], [0.0], [2.0]]
     """
