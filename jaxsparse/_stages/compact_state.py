@@ -37,8 +37,8 @@ class CompactState(_Fields, MaskedState):  # type: ignore[misc]
 
     def dense_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape of each masked parameter."""
-        shapes = read_settings(self.shapes)
-        return {name: jax.ShapeDtypeStruct(tuple(shapes[name]), bool) for name in self.taken()}
+        shapes = read_settings(self.shapes) if self.taken() else {}
+        return {name: jax.ShapeDtypeStruct(tuple(shape), bool) for name, shape in shapes.items()}
 
     def bits(self) -> Arrays:
         return self._unpack(self.taken())

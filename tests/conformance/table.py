@@ -20,6 +20,23 @@ def ahead(*stages):
     return lambda optimizer: optax.chain(*stages, optimizer)
 
 
+def given(optimizer):
+    """Scores from elsewhere and a written layout, both made to fit whatever the parameters are."""
+
+    def make(params):
+        scores = jax.tree.map(lambda w: np.cos(np.arange(w.size) ** 2.0).reshape(w.shape), params)
+        options = {"score": scores} if jax.tree.leaves(params) else {}
+        layout = (
+            {"a.kernel": "oi"} if isinstance(params, dict) and "a" in params and options else None
+        )
+        return optax.chain(jaxsparse.gmp(CUBIC, U, layout=layout, **options), optimizer)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: make(params).init(params),
+        lambda grads, state, params, **extra: make(params).update(grads, state, params, **extra),
+    )
+
+
 # Each entry wraps an optimizer. All take the default filter.
 TABLE = {
     "rigl": ahead(rigl(0.5, U)),
@@ -38,6 +55,7 @@ TABLE = {
     "global": ahead(jaxsparse.gmp(CUBIC, U, distribution="global")),
     "fan_in_erk": ahead(rigl(0.5, U, pattern="fan_in", distribution="erk")),
     "movement": ahead(jaxsparse.gmp(CUBIC, U, score="movement")),
+    "given": given,
     "selective": ahead(selective_grad(init_method=trains)),
     "compress": ahead(compress("mx8", None)),
     "compact": lambda optimizer: jaxsparse.compact(rigl(0.5, U), optimizer),

@@ -250,7 +250,7 @@ def seventy_billion():
     }
 
 
-@each("rigl", "global", "blocks_erk", among=[kind for kind in TABLE if kind != "compact"])
+@each("rigl", "global", "blocks_erk", among=[k for k in TABLE if k not in ("compact", "given")])
 def test_seventy_billion_parameters_lower(kind):
     params, tx = seventy_billion(), TABLE[kind](optax.adam(0.1))
     state = jax.eval_shape(tx.init, params)
