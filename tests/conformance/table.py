@@ -24,7 +24,9 @@ def given(optimizer):
     """Scores from elsewhere and a written layout, both made to fit whatever the parameters are."""
 
     def make(params):
-        scores = jax.tree.map(lambda w: np.cos(np.arange(w.size) ** 2.0).reshape(w.shape), params)
+        scores = jax.tree.map(
+            lambda w: np.cos(np.arange(np.size(w)) ** 2.0).reshape(np.shape(w)), params
+        )
         options = {"score": scores} if jax.tree.leaves(params) else {}
         layout = (
             {"a.kernel": "oi"} if isinstance(params, dict) and "a" in params and options else None
