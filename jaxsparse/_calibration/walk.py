@@ -29,7 +29,19 @@ def program_layouts(model: Any, params: PyTree, batches: Sequence[PyTree]) -> La
     """The layouts that the model shows on any of the batches."""
     found = ProgramLayouts()
     for alike in by_shape(batches):
-        found.update(read_layouts(model, params, alike[0]))
+        try:
+            own: Any = read_layouts(model, params, alike[0])
+        except Exception as error:
+            shapes = jax.tree.map(jnp.shape, alike[0])
+            error.add_note(
+                f"This was model(params, batch), on a batch of shape {shapes}. Each item of data "
+                "is one batch, so for a single array give [array]."
+            )
+            raise
+        found.update(own)
+        found.out_of_sight |= own.out_of_sight
+    if not found and not found.out_of_sight:
+        raise OptionError("model", "multiplies by none of its first argument. It must use params.")
     return LayoutOptions(found)
 
 

@@ -64,6 +64,11 @@ def weights_of(params: PyTree) -> Arrays:
             "params are LookaheadParams. Put jaxsparse inside the wrapper: "
             "optax.lookahead(optax.chain(sparsify(...), optimizer), ...)."
         )
+    if any(map(is_stage, jax.tree.leaves(params, is_stage))):
+        raise ValueError(
+            "params holds an optimizer state. Give the weights alone, such as a TrainState's "
+            "params. apply_masks and apply_updates return both: params, opt_state = ..."
+        )
     return arrays(params)
 
 

@@ -88,11 +88,13 @@ def enforce(tx: Any) -> optax.GradientTransformationExtraArgs:
     def init(params: PyTree) -> PyTree:
         opt_state = tx.init(params)
         if jax.tree.leaves(params):
+            fix = "It goes outermost: jaxsparse.enforce(optax.chain(sparsify(...), optimizer))."
+            if not any(map(is_stage, jax.tree.leaves(opt_state, is_stage))):
+                raise ValueError(f"tx holds no jaxsparse state for enforce to act on. {fix}")
             stages_in(opt_state)
             if not _has_optimizer(opt_state):
                 raise ValueError(
-                    "tx has no optimizer in it, so enforce would act on gradients. It goes "
-                    "outermost: jaxsparse.enforce(optax.chain(sparsify(...), optimizer))."
+                    f"tx has no optimizer in it, so enforce would act on gradients. {fix}"
                 )
         return opt_state
 

@@ -61,7 +61,7 @@ class Flops(Table):
         )
 
 
-def flops(function: Callable[..., Any], params: PyTree, *args: Any) -> Flops:
+def flops(function: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> Flops:
     """Counts the FLOPs of one call, from the model's own program, without running it.
 
     Matrix products and convolutions count, as in the papers on sparse training. A multiply-add
@@ -72,6 +72,7 @@ def flops(function: Callable[..., Any], params: PyTree, *args: Any) -> Flops:
       function: `function(params, *args)`, such as a Flax model's `apply`.
       params: the weights.
       *args: the function's other arguments, or their `jax.ShapeDtypeStruct`s.
+      **kwargs: its keyword arguments, which are passed as they are.
 
     Returns:
       A table like `report`'s. It has the totals `dense` and `sparse`, and `rows`.
@@ -111,7 +112,7 @@ def flops(function: Callable[..., Any], params: PyTree, *args: Any) -> Flops:
                 inputs[i] = checkpoint_name(dense(weight), mark)
         return operation._replace(inputs=inputs).run()
 
-    program = run_on_shapes(function, mark_weights, params, *args)
+    program = run_on_shapes(functools.partial(function, **kwargs), mark_weights, params, *args)
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2, object))
     for (name, kept), count in _count(program.jaxpr, marks).items():
         totals[name] += [count, round(count * kept)]

@@ -69,7 +69,9 @@ def prune(
     rules = [_one_shot(rule, score) for rule in rules_of(spec, options)]
     if model is None and data is None:
         if method is not None:
-            raise OptionError("method", f"{method!r} needs model and data. Give both.")
+            raise OptionError(
+                "method", f"{method!r} needs model and data. Give both, or choose a score."
+            )
         gradients = _gradients(grads, arrays(params))
         return apply_masks(params, Sparsity(rules).init(params, gradients))[0]
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxsparse._core.layout_options import LayoutOptions, LayoutSpec, parse_layout
 from jaxsparse._core.layouts import Layout
-from jaxsparse._core.trees import Arrays, PyTree, arrays
-from jaxsparse._stages.stage import facts_of, stages_in
+from jaxsparse._core.trees import Arrays, PyTree
+from jaxsparse._stages.stage import facts_of, stages_in, weights_of
 from jaxsparse._tools.batched import first_replica, runs_of, weights_have_runs
 from jaxsparse._tools.inference import densified
 from jaxsparse._tools.mx_blocks import coded, find_grid
@@ -43,7 +43,7 @@ def report(
       >>> row.actual, row.kept, row.dead_outputs
       (0.5, 2, 1)
     """
-    weights, facts = arrays(densified(params)), {}
+    weights, facts = weights_of(densified(params)), {}
     if opt_state is not None:
         states = stages_in(opt_state)
         if weights_have_runs(weights, states):

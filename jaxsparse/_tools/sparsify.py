@@ -71,6 +71,8 @@ def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
         (".yaml", ".yml", ".json")
     ):
         raise OptionError("spec", f"got the file {str(spec)!r}. Read it with from_config.")
+    if isinstance(spec, str) and ":" in spec:
+        raise OptionError("spec", f"got {spec!r}, which is no level. Write pattern={spec!r}.")
     if not _is_config(spec):
         if "sparsity" in overrides:
             raise OptionError("sparsity", f"is given twice, once as {spec!r}. Remove one.")

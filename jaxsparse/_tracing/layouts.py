@@ -1,6 +1,7 @@
 """`layouts`: each weight's layout, read from the operation that uses it."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,9 @@ from jaxsparse._tracing.products import layout_from, products_in
 from jaxsparse._tracing.weight import Weight, follow
 
 
-def layouts(function: Callable[..., Any], params: PyTree, *args: Any) -> dict[str, str]:
+def layouts(
+    function: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any
+) -> dict[str, str]:
     """Reads the layout of each weight from the model's own program, with shapes alone.
 
     It follows a weight through casts, transposes, reshapes, arithmetic on weights alone, `jit`,
@@ -27,6 +30,7 @@ def layouts(function: Callable[..., Any], params: PyTree, *args: Any) -> dict[st
       function: `function(params, *args)`, such as a Flax model's `apply`, or a loss.
       params: the weights, or their `jax.ShapeDtypeStruct`s.
       *args: the function's other arguments, or their shapes.
+      **kwargs: its keyword arguments, which are passed as they are.
 
     Returns:
       `{name: letters}` for the option `layout`, with one letter for each axis: `i` input,
@@ -39,7 +43,7 @@ def layouts(function: Callable[..., Any], params: PyTree, *args: Any) -> dict[st
       {'down': 'io', 'up': 'oi'}
     """
     reader = _Reader()
-    run_on_shapes(function, reader, params, *args)
+    run_on_shapes(functools.partial(function, **kwargs), reader, params, *args)
     result = ProgramLayouts(sorted(reader.found.items()))
     result.out_of_sight = frozenset(reader.out_of_sight - result.keys())
     return result

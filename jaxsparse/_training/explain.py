@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse._core import options
-from jaxsparse._core.trees import PyTree, arrays
+from jaxsparse._core.trees import PyTree, arrays, put
 from jaxsparse._products.choice import BACKENDS, Choice
 from jaxsparse._stages.masked_weights import masked_weights
 from jaxsparse._stages.sparsity import Sparsifier
@@ -70,7 +70,9 @@ def products(
     backend = options.choice("backend", backend, BACKENDS)
     masked, weights = masked_weights(sparsifier, params, opt_state), arrays(params)
     handler = SparseProducts(masked, backend)
-    jax.make_jaxpr(lambda own: interpret(function, handler, masked)(own, *args))(params)
+    jax.make_jaxpr(lambda own: interpret(function, handler, masked)(put(params, own), *args))(
+        weights
+    )
     rows = []
     for name, entry in masked.items():
         uses = [use for use in dict.fromkeys(handler.uses) if use.name == name]

@@ -55,12 +55,26 @@ def value_and_grad(
         masked = masked_weights(sparsifier, params, opt_state)
         handler = SparseProducts(masked, backend)
         sparse = interpret(function, handler, masked)
-        value, grads = jax.value_and_grad(sparse, has_aux=has_aux)(params, *args, **kwargs)
+        leaves, structure = jax.tree.flatten(params)
+        trained = leaves
+        if any(map(callable, leaves)):  # an Equinox model, which gets None for all but its weights
+            trained = [leaf if _is_inexact_array(leaf) else None for leaf in leaves]
+
+        def of_trained(trained: list[Any]) -> Any:
+            whole = [leaf if own is None else own for own, leaf in zip(trained, leaves)]
+            return sparse(jax.tree.unflatten(structure, whole), *args, **kwargs)
+
+        value, grads = jax.value_and_grad(of_trained, has_aux=has_aux)(trained)
+        grads = jax.tree.unflatten(structure, grads)
         named = arrays(grads)
         trimmed = {name: _trimmed(named[name], masked[name]) for name in sorted(handler.unmasked)}
         return value, put(grads, trimmed)
 
     return gradient
+
+
+def _is_inexact_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
 def _trimmed(grad: jax.Array, weight: MaskedWeight) -> jax.Array:

@@ -10,6 +10,12 @@ from jaxsparse import compress, dynamic, gmp, group, prune, rigl, selective_grad
 
 EVERY = {"freq": 1}
 AT_CONSTRUCTION = [
+    (lambda: sparsify("2:4"), r"Write pattern='2:4'"),
+    (
+        lambda: jaxsparse.report((mlp(), static(0.5).init(mlp()))),
+        r"params holds an optimizer state",
+    ),
+    (lambda: prune(mlp(), 0.5, model=lambda p, x: x, data=[jnp.ones(2)]), r"It must use params"),
     (lambda: static(0.5, layout="ix"), r"layout: got 'ix'"),
     (lambda: static(0.5, layout="io", axis=0), r"layout: 'io' names every axis"),
     (lambda: static(0.5, pattern="fan_in", distribution="global"), r"Use 'uniform' or 'erk'"),

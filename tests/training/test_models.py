@@ -151,3 +151,15 @@ def test_products_prints_each_weight_with_its_reason():
         ["large.kernel", "cpu", "95.0%", "sparse", "is"],
         ["small.kernel", "dense", "95.0%", "dense", "is"],
     ]
+
+
+def test_an_unfiltered_equinox_model_gets_equinoxs_own_gradient():
+    def loss(model, x, scale=1.0):
+        return scale * jax.vmap(model)(x).sum()
+
+    model, x = eqx.nn.MLP(8, 4, 16, 1, key=jax.random.key(0)), normal((4, 8))
+    sparsity = jaxsparse.ste(0.5, layout=jaxsparse.layouts(loss, model, x, scale=2.0))
+    model, state = jaxsparse.apply_masks(model, sparsity.init(model))
+    _, grads = jaxsparse.value_and_grad(loss, sparsity, backend="cpu")(model, state, x)
+    assert eqx.tree_equal(grads, eqx.filter_grad(loss)(model, x), atol=1e-5)
+    assert len(jaxsparse.products(loss, sparsity, model, state, x)) == 2
