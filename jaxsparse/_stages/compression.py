@@ -80,20 +80,10 @@ class _OnGrid(Constraint):
         rounded = quantise(total, self.codec)
         if origin is None:
             return rounded
-        return jnp.where(_out_of_reach(origin.astype(jnp.float32), rounded), 0, rounded)
-
-
-def _out_of_reach(origin: jax.Array, goal: jax.Array) -> jax.Array:
-    """Where no float32 update may lead from `origin` to exactly the grid value `goal`.
-
-    The difference would need more than 24 bits. Zero is always within reach, so such a weight
-    stops there for one step, and the residual carries the rest.
-    """
-    crosses_zero = ((origin < 0) != (goal < 0)) & (origin != 0)
-    is_off_grid = origin.view(jnp.uint32) & 0xFFFF != 0
-    far_below = jnp.abs(goal) * 2**14 < jnp.abs(origin)
-    far_above = jnp.abs(origin) * 2**14 < jnp.abs(goal)
-    return (far_below & (goal != 0)) | (crosses_zero & (is_off_grid | far_above))
+        # From an off-grid weight, the difference may need more bits than an update has. Zero is
+        # always within reach, so the weight stops there for a step, and the residual has the rest.
+        is_missed = origin + (rounded - origin) != rounded
+        return jnp.where(is_missed & jnp.isfinite(rounded), 0, rounded)
 
 
 class _Fields(NamedTuple):

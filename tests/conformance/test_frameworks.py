@@ -178,8 +178,10 @@ def through_equinox(tx, params, grads):
     return eqx.filter(model, eqx.is_array)
 
 
-def through_a_loop(tx, params, grads):
-    return run(tx, params, len(grads), grads=lambda _, i: grads[i - 1], start_sparse=False)[-1][0]
+def through_a_loop(tx, params, grads, entrance="apply_updates"):
+    return run(tx, params, len(grads), entrance, lambda _, i: grads[i - 1], start_sparse=False)[-1][
+        0
+    ]
 
 
 CASES = {
@@ -208,7 +210,8 @@ def test_equals_a_flat_dict(case, kind):
     grads = [like(params, i) for i in range(3)]
     actual = train(tx, params, grads)
     assert jax.tree.structure(actual) == jax.tree.structure(params)
-    expected = through_a_loop(tx, by_name(make()), [by_name(g) for g in grads])
+    entrance = "enforce" if train in (through_train_state, through_nnx) else "apply_updates"
+    expected = through_a_loop(tx, by_name(make()), [by_name(g) for g in grads], entrance)
     for name, weight in by_name(actual).items():
         np.testing.assert_allclose(weight, expected[name], atol=1e-6, err_msg=name)
         np.testing.assert_array_equal(weight == 0, expected[name] == 0)
