@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsparse._core.layouts import Shape
+from jaxsparse._core.layouts import Shape, transposed, untransposed
 
 
 class Format(NamedTuple):
@@ -69,14 +69,11 @@ class Codec(NamedTuple):
 
     def to_view(self, weight: Any) -> Any:
         """A JAX or NumPy array of the weight's shape, in the shape `view`."""
-        return (weight.transpose(self.order) if self.order else weight).reshape(self.view)
+        return transposed(weight, self.order).reshape(self.view)
 
     def from_view(self, viewed: Any, shape: Shape) -> Any:
         """The inverse of `to_view`, for a weight of this `shape`."""
-        if not self.order:
-            return viewed.reshape(shape)
-        transposed = viewed.reshape([shape[axis] for axis in self.order])
-        return transposed.transpose(np.argsort(self.order).tolist())
+        return untransposed(viewed, shape, self.order)
 
     def to_blocks(self, weight: jax.Array) -> jax.Array:
         """The weight in the shape `blocks`, padded with zeros. A block runs along `axis + 1`."""
