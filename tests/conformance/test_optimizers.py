@@ -12,6 +12,7 @@ import optax
 import pytest
 from helpers import ENTRANCES, assert_same_bits, flat, like, masks, mlp, normal, run, stepper, sweep
 from table import COMPRESSED, TABLE, U, assert_held, each
+from test_learning import REFUSED
 
 import jaxsparse
 from jaxsparse._core.compat import enable_x64
@@ -38,12 +39,13 @@ def quadratic(params, _):
     return like(params, 0)
 
 
-@each("rigl", among=["rigl", "all_stages", "compact"])
+@each("rigl", among=["rigl", "all_stages", "ste", "selective", "compact"])
 @pytest.mark.parametrize("entrance", ENTRANCES)
 @sweep("name", OPTIMIZERS, "adam", "adafactor", "rprop")
 def test_optimizers(name, entrance, kind):
-    """test_learning.py has them under the other stages."""
     refused = kind == "compact" and name in NOT_COMPACT
+    if kind == "ste":
+        refused = name in REFUSED["ste_enforced" if entrance == "enforce" else "ste"].split()
     with pytest.raises(ValueError, match="optimizer") if refused else contextlib.nullcontext():
         tx, start = TABLE[kind](OPTIMIZERS[name]()), one_layer()
         history = run(tx, start, 5, entrance, quadratic, value=jnp.float32(1))
