@@ -1,6 +1,7 @@
 """The masks at step 0, for each `init_method`."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,42 +12,66 @@ from jaxsparse._core.options import OptionError
 from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.trees import Arrays
 from jaxsparse._masks import scores
-from jaxsparse._masks.choose import Clock, Inputs, choose
-from jaxsparse._masks.plan import Plan
+from jaxsparse._masks.algorithm import Chooser
+from jaxsparse._masks.choose import Request, choose
+from jaxsparse._masks.layers import Clock, Inputs
+from jaxsparse._masks.plan import Plan, Plans
+from jaxsparse._masks.rule import Rule
 from jaxsparse._numerics import mask_bits
 
 _RANKED = {"random": scores.random, "topk": scores.magnitude}
 
 
-def first_bits(plan: Plan, seed: jax.Array, inputs: Inputs) -> Arrays:
-    """The mask bits of each of the rule's parameters."""
-    rule, start = plan.rule, plan.rule.start
+def first_bits(plans: Plans, seeds: Sequence[jax.Array], inputs: Inputs) -> Arrays:
+    """The mask bits of each masked parameter, given the seed of each rule."""
+    clocks, requests = {}, []
     with jax.ensure_compile_time_eval():
-        clock = Clock(jnp.int32(0), seed, rule.level(jnp.int32(0), jnp.int32(0)))
+        zero = jnp.int32(0)
+    for i, plan in plans.items():
+        with jax.ensure_compile_time_eval():
+            clocks[i] = Clock(zero, seeds[i], plan.rule.level(zero, zero))
+        if chooser := _chooser(plan.rule):
+            requests.append(Request(plan, chooser, clocks[i]))
+    bits = choose(requests, inputs)
+    for i, plan in plans.items():
+        masks = _unranked(plan, clocks[i].level, inputs.weights, bits)
+        bits |= {name: mask_bits.encode(mask, mask) for name, mask in masks.items()}
+    return bits
+
+
+def _chooser(rule: Rule) -> Chooser | None:
+    """What scores the weights, if the first masks need a ranking."""
+    if rule.start == "from_zeros":
+        return scores.random if rule.pattern.n_of_m else None
+    if isinstance(rule.start, dict) or not rule.starts_sparse():
+        return None
+    return rule.start if callable(rule.start) else _RANKED.get(rule.start)
+
+
+def _unranked(plan: Plan, level: Scalar, weights: Arrays, ranked: Arrays) -> Arrays:
+    """The masks of a rule that does not take the `ranked` bits as they are."""
+    start = plan.rule.start
     if isinstance(start, dict):
-        masks = {name: start[name] != 0 for name in plan.names}
-    elif start == "from_zeros":
-        masks = _from_zeros(plan, clock, inputs)
-    elif not rule.starts_sparse():
-        masks = {name: jnp.ones(grid.shape, bool) for name, grid in plan.grids.items()}
-    elif start == "checkerboard":
-        masks = {
-            name: untransposed(_checkerboard(layout, clock.level), grid.shape, layout.order)
-            for (name, layout), grid in zip(plan.layouts.items(), plan.grids.values())
+        return {name: start[name] != 0 for name in plan.names}
+    if start == "from_zeros":
+        return _from_zeros(plan, weights, ranked)
+    if not plan.rule.starts_sparse():
+        return {name: jnp.ones(grid.shape, bool) for name, grid in plan.grids.items()}
+    if start == "checkerboard":
+        return {
+            name: untransposed(_checkerboard(layout, level), weights[name].shape, layout.order)
+            for name, layout in plan.layouts.items()
         }
-    else:
-        return choose(plan, start if callable(start) else _RANKED[start], clock, inputs)
-    return {name: mask_bits.encode(mask, mask) for name, mask in masks.items()}
+    return {}
 
 
-def _from_zeros(plan: Plan, clock: Clock, inputs: Inputs) -> Arrays:
+def _from_zeros(plan: Plan, weights: Arrays, ranked: Arrays) -> Arrays:
     """The non-zero weights. A layer of nothing but zeros was initialised so, and must train."""
-    fresh = choose(plan, scores.random, clock, inputs) if plan.rule.pattern.n_of_m else {}
     masks = {}
     for name, layout in plan.layouts.items():
-        nonzero = inputs.weights[name] != 0
+        nonzero = weights[name] != 0
         layer_axes = layout.axes("iowe")[: nonzero.ndim]
-        untrained = mask_bits.kept(fresh[name]) if fresh else True
+        untrained = mask_bits.kept(ranked[name]) if name in ranked else True
         masks[name] = jnp.where(nonzero.any(layer_axes, keepdims=True), nonzero, untrained)
     return masks
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,17 @@ from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.trees import Arrays
 from jaxsparse._masks.rule import Rule
 from jaxsparse._numerics.counts import apportion, remaining
-from jaxsparse._numerics.patterns import CHANNEL, FAN_IN, grid_of
+from jaxsparse._numerics.patterns import CHANNEL, FAN_IN, Pattern, grid_of
+
+
+class Terms(NamedTuple):
+    """All that the ranking knows of a rule, so that rules with equal terms can share it."""
+
+    pattern: Pattern
+    distribution: str
+    is_scheduled: bool
+    start_is_given: bool
+    prefers_kept: bool
 
 
 class Plan:
@@ -31,6 +41,20 @@ class Plan:
             name: grid_of(name, weights[name].shape, layout, rule.pattern, rule.balance)
             for name, layout in self.layouts.items()
         }
+
+    @property
+    def terms(self) -> Terms:
+        """How its scores are ranked."""
+        rule, is_scheduled = self.rule, self.rule.sparsity.constant is None
+        prefers_kept = rule.algorithm.prefers_kept
+        return Terms(
+            rule.pattern, rule.distribution, is_scheduled, rule.start_is_given, prefers_kept
+        )
+
+    @property
+    def wider_sides(self) -> dict[str, int]:
+        """For each parameter, the larger of its fan-in and its fan-out."""
+        return {n: max(layout.size("iew"), layout.size("o")) for n, layout in self.layouts.items()}
 
     @property
     def largest_count(self) -> int:

@@ -1,6 +1,6 @@
 """Turning scores into masks, for any pattern and distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.shape_loops import map_alike
-from jaxsparse._masks.plan import Plan
+from jaxsparse._masks.layers import Clock
+from jaxsparse._masks.plan import Terms
 from jaxsparse._numerics.counts import remaining
 from jaxsparse._numerics.patterns import UNSTRUCTURED, Grid
-from jaxsparse._numerics.topk import count, order_keys, top
+from jaxsparse._numerics.topk import count, count_both, order_keys, top
 
 Many = Sequence[jax.Array]
 
@@ -54,31 +55,35 @@ def checked(choice: Any, grid: Grid) -> Any:
 
 
 class Ranking:
-    """Parameters that are ranked together: one, or all of a rule's under `global`."""
+    """Parameters that are ranked together: one, or all of a rule's under `global`.
+
+    Only there does it need the `wider_sides`, each layer's larger of fan-in and fan-out.
+    """
 
     def __init__(
         self,
-        plan: Plan,
-        grids: Sequence[Grid],
+        terms: Terms,
+        grids: Iterable[Grid],
         layers: Sequence[Scored],
-        level: Scalar,
-        last_level: Scalar | None,
+        clock: Clock,
+        wider_sides: Mapping[str, int] = {},
     ) -> None:
-        self.plan, self.rule, self.grids, self.level = plan, plan.rule, grids, level
-        self.layers, target = layers, layers[0].target
-        self.active, self.target = self._units([layer.active for layer in layers]), target
-        self.together = self.rule.distribution == "global"
-        self.groups = [tuple(range(len(g.split))) if self.together else g.ranked for g in grids]
-        is_scheduled = self.rule.sparsity.constant is None
-        self.level_is_binding = is_scheduled or last_level is None or level > last_level
-        if is_scheduled and self.rule.start_is_given and last_level is not None:
+        self.terms, self.grids, self.layers, self.clock = terms, list(grids), layers, clock
+        self.wider_sides, self.together = wider_sides, terms.distribution == "global"
+        self.active, self.target = self._units([layer.active for layer in layers]), layers[0].target
+        self.groups = [
+            tuple(range(len(g.split))) if self.together else g.ranked for g in self.grids
+        ]
+        level, last_level = jnp.float32(clock.level), clock.last_level
+        self.level_is_binding = terms.is_scheduled or last_level is None or level > last_level
+        if terms.is_scheduled and terms.start_is_given and last_level is not None:
             # A ramp that starts below the given masks leaves them be until it passes them.
-            no_growth = jnp.minimum(target, count(self.active, self.groups))
-            self.target = jnp.where(level >= last_level, no_growth, target)
+            no_growth = jnp.minimum(self.target, count(self.active, self.groups))
+            self.target = jnp.where(level >= last_level, no_growth, self.target)
 
-    def masks(self, drop: Scalar | None) -> list[jax.Array]:
+    def masks(self) -> list[jax.Array]:
         """Reads what an algorithm returned: masks, scores, or (drop scores, grow scores)."""
-        choices = [layer.choice for layer in self.layers]
+        choices, drop = [layer.choice for layer in self.layers], self.clock.drop
         if is_mask(choices[0]):
             return self._ready_masks(choices)
         if is_pair(choices[0]):
@@ -89,7 +94,7 @@ class Ranking:
             kept = self._drop_and_grow(self._units(newborn), dropping, growing, drop)
         else:
             keys = self._keys(choices)
-            if self.rule.algorithm.prefers_kept:
+            if self.terms.prefers_kept:
                 keys = [
                     jnp.where(a, key, jnp.minimum(key, _LAST)) for a, key in zip(self.active, keys)
                 ]
@@ -101,10 +106,10 @@ class Ranking:
         order = _first(newborn, _among(self.active, dropping))  # safe until its first gradient
         order = self._with_every_layer_connected(order)
         # Dropping within each small group would round most drop fractions to nothing or to half.
-        small_groups = self.rule.pattern.ranks_within_outputs
+        small_groups = self.terms.pattern.ranks_within_outputs
         groups = [grid.layer_axes for grid in self.grids] if small_groups else self.groups
-        survivors = remaining(count(self.active, groups), drop)
-        survivors = jnp.maximum(survivors, count(newborn, groups))
+        active, safe = count_both(self.active, newborn, groups)
+        survivors = jnp.maximum(remaining(active, drop), safe)
         if small_groups:
             allowed = top(order, self.groups, self.target)
             kept = list(map(jnp.logical_and, top(order, groups, survivors), allowed))
@@ -127,10 +132,9 @@ class Ranking:
         if not self.together:
             return keys
         jobs = {}
-        for (name, layout), grid, key in zip(self.plan.layouts.items(), self.grids, keys):
-            wider_side = max(layout.size("iew"), layout.size("o"))
+        for (name, wider_side), grid, key in zip(self.wider_sides.items(), self.grids, keys):
             most = -(-wider_side // grid.unit_size)
-            least = jnp.clip(remaining(grid.layer_units, self.level) // 2, 1, most)
+            least = jnp.clip(remaining(grid.layer_units, self.clock.level) // 2, 1, most)
             jobs[name] = grid.layer_axes, (key, least)
         best = map_alike(lambda axes, job: top([job[0]], [axes], job[1])[0], jobs)
         return _first([units & (key > _LAST) for units, key in zip(best.values(), keys)], keys)
@@ -146,11 +150,11 @@ class Ranking:
         return keys if size is None else _among([jnp.arange(len(keys[0])) < size], keys)
 
     def _ready_masks(self, masks: Many) -> list[jax.Array]:
-        if self.rule.pattern != UNSTRUCTURED or self.rule.distribution == "global":
+        if self.terms.pattern != UNSTRUCTURED or self.together:
             raise OptionError(
                 "",
                 f"Your function returned a boolean mask, which cannot be held to pattern "
-                f"{self.rule.pattern.text!r} with distribution {self.rule.distribution!r}. "
+                f"{self.terms.pattern.text!r} with distribution {self.terms.distribution!r}. "
                 "Return scores instead.",
             )
         return list(masks)

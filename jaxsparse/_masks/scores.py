@@ -54,6 +54,10 @@ def smallest_out_steepest_in(layer: Layer) -> tuple[jax.Array, jax.Array]:
     return magnitude(layer), gradient(layer)
 
 
+# These treat each entry alone and never read the level, so they can score any shape for any rule.
+ENTRYWISE = (magnitude, saliency, random, tracked, smallest_out_random_in, smallest_out_steepest_in)
+
+
 def _grads(layer: Layer) -> jax.Array:
     if layer.grads is None:
         raise OptionError("score", "needs gradients, and there are none. Give prune grads=.")

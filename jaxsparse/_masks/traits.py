@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxsparse._core.dataflow import depends_on
 from jaxsparse._core.trees import Arrays
-from jaxsparse._masks.choose import Clock, Job, layer_of
+from jaxsparse._masks import scores
+from jaxsparse._masks.layers import Clock, Entries, Job, layer_of
 from jaxsparse._masks.plan import Plan
 from jaxsparse._masks.ranking import is_mask, is_pair
 from jaxsparse._numerics.counts import counting_to
@@ -25,12 +26,15 @@ class Traits(NamedTuple):
 
 
 def traits_of(plan: Plan, weights: Arrays) -> Traits:
-    """Traces the rule's functions once for each shape among its parameters."""
+    """Traces the rule's functions once for each shape that they might tell apart."""
     if not plan.rule.changes_masks:
         return Traits()
     examples = {(grid, weights[name].dtype): name for name, grid in plan.grids.items()}
+    names, algorithm = list(examples.values()), plan.rule.algorithm
+    if algorithm.update_mask in scores.ENTRYWISE and algorithm.track is None:
+        names = names[:1]
     with counting_to(plan.largest_count):
-        each = [_trace(plan, name, weights[name]) for name in examples.values()]
+        each = [_trace(plan, name, weights[name]) for name in names]
     return Traits(*map(any, zip(*each)))
 
 
@@ -41,8 +45,9 @@ def _trace(plan: Plan, name: str, weight: Any) -> Traits:
     def call(function: Any, grads: jax.Array, weights: jax.Array, step: jax.Array) -> Any:
         clock = Clock(step, jnp.uint32(0), rule.level(step, step))
         state = weights.astype(jnp.float32) if has_state else None
-        job = Job(weights, None, grads, None, state, name_word(name), plan.grids[name].size)
-        return function(layer_of(plan.grids[name], job, clock))
+        entries = Entries(weights, grads, state=state)
+        job = Job(entries, clock, name_word(name), plan.grids[name].size)
+        return function(layer_of(plan.grids[name], job))
 
     def trace(function: Any) -> tuple[bool, Any]:
         like = jax.ShapeDtypeStruct(weight.shape, weight.dtype)

@@ -30,7 +30,12 @@ def remaining(size: int | jax.Array, removed: Scalar) -> Any:
         if isinstance(removed, float):
             return round((1 - removed) * size)
         size = jnp.asarray(size, count_type(size))
-    parts = _ONE - jnp.round(jnp.asarray(removed, jnp.float32) * _ONE).astype(size.dtype)
+    return _remaining(size, jnp.asarray(removed, jnp.float32))
+
+
+@jax.jit  # traced once for all sizes and rules
+def _remaining(size: jax.Array, removed: jax.Array) -> jax.Array:
+    parts = _ONE - jnp.round(removed * _ONE).astype(size.dtype)
     whole, rest = jnp.divmod(size, _ONE)
     # `rest * parts` may wrap around, but its distance from a float estimate is small and exact.
     estimate = (rest.astype(jnp.float32) * parts.astype(jnp.float32) / _ONE).astype(size.dtype)

@@ -56,6 +56,7 @@ def name_word(name: str) -> np.uint32:
     return np.uint32(zlib.crc32(name.encode()))
 
 
+@jax.jit  # traced once for all parameters
 def key_for(seed: jax.Array, name: Any, step: jax.Array) -> jax.Array:
     """A PRNG key that depends on the seed word, the name word and the step alone."""
     first = mix(mix(seed) ^ name)

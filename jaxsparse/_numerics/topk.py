@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxsparse._core.layouts import Axes
 from jaxsparse._core.sharding import with_automatic_axes
-from jaxsparse._core.xla import on_one_device
+from jaxsparse._core.xla import anywhere, reduce_together
 from jaxsparse._numerics.counts import count_type, counting_to
 from jaxsparse._numerics.hashing import mix, positions
 
@@ -85,11 +85,37 @@ def count(masks: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
     return functools.reduce(jnp.add, counts)
 
 
+def count_both(
+    first: Sequence[jax.Array], second: Sequence[jax.Array], axes: Sequence[Axes]
+) -> Sequence[jax.Array]:
+    """Two `count`s, in less time than one alone takes."""
+    dtype = count_type(group_size(first, axes))
+    terms = [[mask.astype(dtype) for mask in pair] for pair in zip(first, second)]
+    return _reduce_groups(terms, (lax.add, lax.add), (0, 0), axes)
+
+
+def _reduce_groups(
+    terms: Sequence[Sequence[jax.Array]], merges: Any, neutral: Any, axes: Sequence[Axes]
+) -> Sequence[jax.Array]:
+    """Several reductions over each group, given each array's terms for all of them."""
+    parts = []
+    for own, over in zip(terms, axes):
+        results = reduce_together(own, merges, neutral, over, by_rows=True)
+        parts.append([_per_group(result, over) for result in results])
+    return [functools.reduce(merge, results) for merge, results in zip(merges, zip(*parts))]
+
+
 def top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: Any) -> list[jax.Array]:
     """Marks the `k` highest keys of each group.
 
     A group spans `axes` of one array, or all axes of several arrays.
     """
+    k = jnp.asarray(k, count_type(group_size(keys, axes)))
+    return _top(list(keys), tuple(axes), k)
+
+
+@functools.partial(jax.jit, static_argnames="axes")  # traced once for dropping and growing
+def _top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array) -> list[jax.Array]:
     size = group_size(keys, axes)
     word = np.uint32 if size < 2**31 else np.uint64
     offsets = list(itertools.accumulate((key.size for key in keys), initial=1))
@@ -101,19 +127,22 @@ def top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: Any) -> list[jax.Arr
         return [_places(keys[0], tiebreak(0), axes[0][0]) < k]
 
     shape = jax.eval_shape(lambda key: count([key], axes[:1]), keys[0]).shape
-    k = jnp.broadcast_to(jnp.asarray(k, count_type(size)), shape)
-    cut = _search(lambda: keys, keys[0].dtype, axes, k, jnp.full_like(k, size))
-    tie = _search(
-        lambda: [jnp.where(key == cut.low, tiebreak(i), 0) for i, key in enumerate(keys)],
-        np.dtype(word),
-        axes,
-        k - cut.above,
-        cut.reached - cut.above,
-    )
-    return [
-        (k > 0) & ((key > cut.low) | ((key == cut.low) & (tiebreak(i) >= tie.low)))
-        for i, key in enumerate(keys)
-    ]
+    k = jnp.broadcast_to(k, shape)
+    cut = _search(keys, axes, k, jnp.full_like(k, size))
+
+    def with_every_tie() -> list[jax.Array]:
+        return [(k > 0) & (key >= cut.low) for key in keys]
+
+    def with_some_ties() -> list[jax.Array]:
+        ties = [jnp.where(key == cut.low, tiebreak(i), 0) for i, key in enumerate(keys)]
+        least = _search(ties, axes, k - cut.above, cut.reached - cut.above).low
+        return [
+            (k > 0) & ((key > cut.low) | ((key == cut.low) & (tie >= least)))
+            for key, tie in zip(keys, ties)
+        ]
+
+    has_too_many = anywhere(jnp.any((cut.reached > k) & (k > 0)))
+    return lax.cond(has_too_many, with_some_ties, with_every_tie)
 
 
 def _places(keys: jax.Array, ties: jax.Array, axis: int) -> jax.Array:
@@ -132,78 +161,71 @@ class _Bracket(NamedTuple):
     high: jax.Array
     reached: jax.Array  # how many keys are at least `low`
     above: jax.Array  # how many keys exceed `high`
-    caution: jax.Array  # how far to pull the next guess towards the middle
+    guess: jax.Array  # the next key to try
+    last_key: jax.Array  # the end that the last probe moved
+    last_count: jax.Array  # what that probe counted
     guesses: jax.Array
 
 
 def _search(
-    read: Callable[[], Sequence[jax.Array]],
-    dtype: np.dtype,
-    axes: Sequence[Axes],
-    k: jax.Array,
-    size: jax.Array,
+    keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array, size: jax.Array
 ) -> _Bracket:
     """Narrows a bracket until exactly `k` keys reach it, or it holds one value."""
+    rank = keys[0].ndim
+    last = tuple(range(rank - len(axes[0]), rank))
+    if axes[0] != last:  # a CPU counts along rows ten times as fast as along columns
+        key, k, size = (jnp.moveaxis(x, axes[0], last) for x in (keys[0], k, size))
+        found = _search([key], [last], k, size)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, last, axes[0]) if x.ndim else x, found)
 
-    def is_open(b: _Bracket) -> jax.Array:
-        return (b.low < b.high) & (b.reached > k) & (k > 0)
+    def narrow(bracket: _Bracket) -> _Bracket:
+        return _narrowed(bracket, k, *_probe(keys, axes, bracket.guess, k.dtype))
 
-    def narrow(b: _Bracket) -> _Bracket:
-        inside = b.reached - b.above
-        share = (b.reached - k).astype(jnp.float32) / jnp.maximum(inside, 1).astype(jnp.float32)
-        edge = jnp.minimum(jnp.minimum(share, 1 - share) * b.caution, 0.5)
-        span = b.high - b.low
-        stride = (edge * span.astype(jnp.float32)).astype(dtype)
-        guess = jnp.where(share < 0.5, b.low + 1 + stride, b.high - stride)
-        guess = jnp.where(b.guesses < _MOST_GUESSES, guess, b.high - span // 2)
-
-        reached, next_below, next_above = _probe(read, axes, guess, k.dtype)
-        rise, fall = is_open(b) & (reached >= k), is_open(b) & (reached < k)
-        left = jnp.where(rise, reached - b.above, b.reached - reached)
-        return _Bracket(
-            low=jnp.where(rise, next_above, b.low),
-            high=jnp.where(fall, next_below, b.high),
-            reached=jnp.where(rise, reached, b.reached),
-            above=jnp.where(fall, reached, b.above),
-            caution=jnp.where(left > inside // 2, jnp.minimum(4 * b.caution, 2.0**32), 1),
-            guesses=b.guesses + 1,
-        )
-
-    lowest = jnp.zeros_like(k, dtype)
+    lowest, none = jnp.zeros_like(k, keys[0].dtype), jnp.zeros_like(k)
     start = _Bracket(
-        lowest, ~lowest, size, jnp.zeros_like(k), jnp.ones_like(k, jnp.float32), jnp.int32(0)
+        lowest, ~lowest, size, none, _middle(lowest, ~lowest), lowest, none, jnp.int32(0)
     )
-    return lax.while_loop(lambda b: is_open(b).any(), narrow, start)
+    return lax.while_loop(lambda bracket: _is_open(bracket, k).any(), narrow, start)
+
+
+def _is_open(b: _Bracket, k: jax.Array) -> jax.Array:
+    return (b.low < b.high) & (b.reached > k) & (k > 0)
+
+
+def _middle(low: jax.Array, high: jax.Array) -> jax.Array:
+    return high - (high - low) // 2
 
 
 def _probe(
-    read: Callable[[], Sequence[jax.Array]], axes: Sequence[Axes], guess: jax.Array, counter: Any
+    keys: Sequence[jax.Array], axes: Sequence[Axes], guess: jax.Array, counter: Any
 ) -> Sequence[jax.Array]:
     """How many keys reach `guess`, and the nearest key on either side of it."""
-    lowest, highest = guess.dtype.type(0), guess.dtype.type(np.iinfo(guess.dtype).max)
-    neutral, merges = (counter.type(0), lowest, highest), (lax.add, lax.max, lax.min)
+    highest = guess.dtype.type(np.iinfo(guess.dtype).max)
+    terms = []
+    for key in keys:
+        hit = key >= guess
+        terms.append([hit.astype(counter), jnp.where(hit, 0, key), jnp.where(hit, key, highest)])
+    return _reduce_groups(terms, (lax.add, lax.max, lax.min), (0, 0, int(highest)), axes)
 
-    def merge(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        return tuple(op(x, y) for op, x, y in zip(merges, a, b))
 
-    def at_once(terms: Sequence[jax.Array], over: Axes) -> Sequence[jax.Array]:
-        if terms[0].ndim == 1:  # padding would allow any number of rows, but is far slower
-            rows = math.gcd(len(terms[0]), 64)
-            terms, over = tuple(x.reshape(rows, -1) for x in terms), (0, 1)
-        if len(over) > 1:  # by rows first, which a CPU spreads over its threads
-            terms, over = lax.reduce(terms, neutral, merge, over[1:]), over[:1]
-        return lax.reduce(terms, neutral, merge, over)
+@jax.jit  # traced once for all shapes
+def _narrowed(
+    b: _Bracket, k: jax.Array, counted: jax.Array, next_below: jax.Array, next_above: jax.Array
+) -> _Bracket:
+    """The bracket after a probe, and a guess by the secant method, or else by bisection."""
+    rise, fall = _is_open(b, k) & (counted >= k), _is_open(b, k) & (counted < k)
+    low, high = jnp.where(rise, next_above, b.low), jnp.where(fall, next_below, b.high)
+    reached, above = jnp.where(rise, counted, b.reached), jnp.where(fall, counted, b.above)
 
-    def in_turn(terms: Sequence[jax.Array], over: Axes) -> Sequence[jax.Array]:
-        return [lax.reduce(x, zero, op, over) for x, zero, op in zip(terms, neutral, merges)]
+    end, span = jnp.where(rise, low, high), high - low
+    keys_apart = _distance(end, b.last_key) / _distance(counted, b.last_count)
+    stride = _distance(counted, k) * keys_apart
+    is_sound = (stride < span.astype(jnp.float32)) & (b.guesses > 0) & (b.guesses < _MOST_GUESSES)
+    stride = jnp.minimum(stride.astype(span.dtype), span - 1)
+    secant = jnp.where(rise, low + 1 + stride, high - stride)
+    guess = jnp.where(is_sound, secant, _middle(low, high))
+    return _Bracket(low, high, reached, above, guess, end, counted, b.guesses + 1)
 
-    def scan(reduce: Callable[..., Sequence[jax.Array]]) -> Sequence[jax.Array]:
-        parts = []
-        for key, over in zip(read(), axes):
-            hit = key >= guess
-            terms = hit.astype(counter), jnp.where(hit, lowest, key), jnp.where(hit, key, highest)
-            parts.append(tuple(_per_group(x, over) for x in reduce(terms, over)))
-        return functools.reduce(merge, parts)
 
-    # One three-way reduction reads the keys once, but across devices it becomes an all-gather.
-    return lax.cond(on_one_device(), lambda: scan(at_once), lambda: scan(in_turn))
+def _distance(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (jnp.maximum(a, b) - jnp.minimum(a, b)).astype(jnp.float32)

@@ -13,8 +13,8 @@ from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import Arrays, PyTree, arrays, put
 from jaxsparse._core.xla import anywhere
-from jaxsparse._masks.choose import Inputs
 from jaxsparse._masks.kept_counts import check_count_is_fixed, kept_counts, planned_counts
+from jaxsparse._masks.layers import Inputs
 from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.packing import PackedUpdate, gather, indices_of, unpack
 from jaxsparse._stages import check, resuming, stored

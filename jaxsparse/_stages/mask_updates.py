@@ -1,6 +1,5 @@
 """Counting a step, and changing the masks on an update step. `sparsify` and `compact` share it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,9 +9,9 @@ import optax
 
 from jaxsparse._core.trees import Arrays, arrays, put
 from jaxsparse._core.xla import anywhere
-from jaxsparse._masks.choose import Clock, Inputs, choose, track
+from jaxsparse._masks.choose import Request, choose
+from jaxsparse._masks.layers import Clock, Inputs, track
 from jaxsparse._masks.plan import Plans
-from jaxsparse._numerics import mask_bits
 
 Carry = TypeVar("Carry")
 
@@ -69,16 +68,6 @@ def _tick(plans: Plans, state: Any) -> tuple[dict[int, Clock], Any]:
 
 def _next_bits(plans: Plans, clocks: dict[int, Clock], inputs: Inputs) -> Arrays:
     """The bits after a step on which at least one rule is due."""
-
-    def unchanged(names: list[str]) -> Arrays:
-        masks = {name: mask_bits.kept(inputs.bits[name]) for name in names}
-        return {name: mask_bits.encode(mask, mask) for name, mask in masks.items()}
-
-    bits = dict(inputs.bits)
-    for i, clock in clocks.items():
-        plan = plans[i]
-        update_mask: Any = plan.rule.algorithm.update_mask
-        change = functools.partial(choose, plan, update_mask, clock, inputs)
-        keep = functools.partial(unchanged, plan.names)
-        bits |= change() if len(clocks) == 1 else jax.lax.cond(anywhere(clock.due), change, keep)
-    return bits
+    choosers: dict[int, Any] = {i: plans[i].rule.algorithm.update_mask for i in clocks}
+    requests = [Request(plans[i], choosers[i], clock) for i, clock in clocks.items()]
+    return {**inputs.bits, **choose(requests, inputs)}

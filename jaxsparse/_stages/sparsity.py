@@ -9,10 +9,10 @@ import optax
 
 from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import Arrays, PyTree, arrays, put
-from jaxsparse._core.xla import after
+from jaxsparse._core.xla import after, zero_unless
 from jaxsparse._masks import scores
-from jaxsparse._masks.choose import Inputs
 from jaxsparse._masks.first_masks import first_bits
+from jaxsparse._masks.layers import Inputs
 from jaxsparse._masks.plan import Plans, assign, plans_of
 from jaxsparse._masks.rule import Rule
 from jaxsparse._masks.traits import traits_of
@@ -107,7 +107,7 @@ class Sparsity(Stage):
             for name in plan.names:
                 active = mask_bits.kept_on_entry(bits[name], state.updated)
                 if name not in hidden:
-                    passed[name] = jnp.where(active, grads[name], 0)
+                    passed[name] = zero_unless(active, grads[name])
                 elif isinstance(plan.rule.decay, float) and plan.rule.decay == 0:
                     passed[name] = after(bits[name], grads[name])  # ranking reads the residual
                 else:
@@ -146,12 +146,12 @@ class Sparsity(Stage):
             zero, seeds = jnp.int32(0), [seed_word(rule.seed) for rule in self.rules]
             targets = [rule.level(zero, zero) for rule in self.rules]
             inputs = Inputs(masked, grads, tracked=trees.get("tracked", {}))
+            bits = first_bits(plans, seeds, inputs)
+            trees["codes"] = {name: after(masked[name], own) for name, own in bits.items()}
             for i, plan in plans.items():
-                bits = first_bits(plan, seeds[i], inputs)
-                trees["codes"] |= {name: after(masked[name], own) for name, own in bits.items()}
                 if not plan.rule.level_given:
-                    pruned = sum(mask_bits.tally(~mask_bits.kept(own)) for own in bits.values())
-                    targets[i] = pruned / float(sum(own.size for own in bits.values()))
+                    pruned = sum(mask_bits.tally(~mask_bits.kept(bits[n])) for n in plan.names)
+                    targets[i] = pruned / float(sum(bits[name].size for name in plan.names))
             scalars = {
                 "settled": jnp.bool(True),
                 "checksum": jnp.uint32(0),

@@ -86,10 +86,10 @@ def test_repeated_blocks_share_a_program_and_keep_their_sharding(axes):
     where = [shardings("fsdp", axes)] * 3
     params = jax.device_put(blocks, where)
     step, carry = jax.jit(stepper(tx)), (params, tx.init(params))
-    lowered = step.lower(*carry, params)
-    assert not re.search("all-gather|all-to-all", lowered.compile().as_text())
-    one_block = step.lower(params[:1], tx.init(params[:1]), params[:1]).as_text()
-    assert lowered.as_text().count("stablehlo.while") == one_block.count("stablehlo.while") + 2
+    program = step.lower(*carry, params).compile().as_text()
+    assert not re.search("all-gather|all-to-all", program)
+    one_block = step.lower(params[:1], tx.init(params[:1]), params[:1]).compile().as_text()
+    assert program.count(" while(") == one_block.count(" while(") + 2
 
     found = jaxsparse.masks(step(*jax.block_until_ready(step(*carry, params)), params)[1])
     expected = masks(run(tx, blocks, 2, grads=lambda p, _: p, start_sparse=False)[-1][1])

@@ -247,17 +247,44 @@ def test_layers_of_one_shape_are_ranked_as_if_alone():
     np.testing.assert_array_equal(together["y"], alone["y"])
 
 
-@pytest.mark.parametrize("tx", [rigl(0.7, {"freq": 1}), gmp([0.5, 0.8, 0.2], score="random")])
-def test_many_shapes_are_ranked_in_one_program_as_if_alone(tx):
-    shapes = [(3, 5), (9, 7), (8, 8), (2, 40), (11, 3)]
-    params = {f"w{i}": jnp.round(normal(shape, i)) for i, shape in enumerate(shapes)}  # with ties
-    found = [
-        masks(run(with_sgd(tx), {n: params[n] for n in names}, 2, grads=lambda p, _: p)[-1][1])
-        for names in (params, ["w0", "w3"])
-    ]
-    for name, mask in found[1].items():
-        np.testing.assert_array_equal(found[0][name], mask)
-    assert jax.jit(tx.init).lower(params).as_text().count("stablehlo.while") == 3
+def loops(tx, params):
+    """How many loops one step compiles."""
+    step = jax.jit(stepper(tx)).lower(params, jax.eval_shape(tx.init, params), params)
+    return step.compile().as_text().count(" while(")
+
+
+def by_row(layer):
+    return layer.weights * abs(layer.weights).sum(1, keepdims=True), layer.grads
+
+
+@sweep("case", range(3), 0, 2)
+def test_many_shapes_are_ranked_in_one_program_as_if_alone(case):
+    sparsifier = [
+        rigl(0.7, {"freq": 1}),
+        gmp([0.5, 0.8, 0.2], score="random"),
+        jaxsparse.dynamic(by_row, 0.7, {"freq": 1}, drop_fraction=0.5),
+    ][case]
+    shapes = [(3, 5), (9, 7), (8, 8), (2, 40), (11, 3), (4, 6)]
+    params = {f"w{i}": jnp.round(normal(shapes[i % 6], i)) for i in range(19)}  # with ties
+    tx, few = with_sgd(sparsifier), {name: params[name] for name in ("w9", "w18")}
+    together, alone = (masks(run(tx, p, 2, grads=lambda p, _: p)[-1][1]) for p in (params, few))
+    for name, mask in alone.items():
+        np.testing.assert_array_equal(together[name], mask)
+    assert loops(tx, params) < 2 * loops(tx, {"w0": params["w0"]}) + 1
+
+
+def test_rules_share_one_program_and_keep_their_own_levels_seeds_and_steps():
+    params = {name: normal((8, 8), i) for i, name in enumerate("xyz")}
+    rules = {
+        name: jaxsparse.set(0.3 + 0.2 * i, {"freq": i + 1}, drop_fraction=0.8 - 0.2 * i, seed=i)
+        for i, name in enumerate(params)
+    }
+    tx = with_sgd(jaxsparse.group(rules))
+    together = run(tx, params, 3, grads=lambda p, _: p)
+    alone = run(with_sgd(rules["y"]), {"y": params["y"]}, 3, grads=lambda p, _: p)
+    for (_, state), (_, expected) in zip(together, alone):
+        np.testing.assert_array_equal(masks(state)["y"], masks(expected)["y"])
+    assert loops(tx, params) == loops(with_sgd(rules["y"]), params)
 
 
 @sweep("entrance", ENTRANCES, "enforce")
