@@ -6,13 +6,10 @@ Times are medians of interleaved runs, as ratios to the file with a mask alone. 
 what a call adds to a process that already holds its input. Linux only, for /proc.
 """
 
-import concurrent.futures
-import multiprocessing
+import functools
 import pathlib
-import re
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +17,7 @@ import jax
 import optax
 
 import jaxsparse
+from benchmarks.timing import in_new_process, seconds, seconds_and_peak
 
 SHAPE, ROUNDS = (2048, 4096), 9
 CASES = {
@@ -40,54 +38,38 @@ def weights(level: float | None, format: str | None) -> Any:
     )
 
 
-def seconds(call: Callable[..., Any], *args: Any) -> float:
-    """The time of one call."""
-    start = time.perf_counter()
-    jax.block_until_ready(call(*args))
-    return time.perf_counter() - start
-
-
 def peak_bytes(call: Callable[..., Any], path: pathlib.Path, *args: Any) -> int:
     """How far one call raises the resident memory. Run it in a new process."""
-
-    def memory(field: str) -> int:
-        status = pathlib.Path("/proc/self/status").read_text()
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
-
     jaxsparse.save(small := path.with_suffix(".small"), {"w": jax.numpy.eye(2)})
     jaxsparse.load(small)  # imports and JAX's start are not the call's own
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = memory("VmRSS")
-    jax.block_until_ready(call(path, *args))
-    return memory("VmHWM") - before
+    return seconds_and_peak(lambda: call(path, *args))[1]
 
 
 def main() -> None:
     """Prints a row for each case."""
     models = {name: weights(*case) for name, case in CASES.items()}
-    tensor, spawn = 4 * SHAPE[0] * SHAPE[1], multiprocessing.get_context("spawn")
+    tensor = 4 * SHAPE[0] * SHAPE[1]
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: pathlib.Path(folder, f"{i}.safetensors") for i, name in enumerate(CASES)}
         saves: dict[str, list[float]] = {name: [] for name in CASES}
         loads: dict[str, list[float]] = {name: [] for name in CASES}
         for _ in range(ROUNDS):
             for name, params in models.items():
-                saves[name].append(seconds(jaxsparse.save, paths[name], params))
-                loads[name].append(seconds(jaxsparse.load, paths[name]))
+                saves[name].append(seconds(functools.partial(jaxsparse.save, paths[name], params)))
+                loads[name].append(seconds(functools.partial(jaxsparse.load, paths[name])))
         mask_save, mask_load = (statistics.median(t["90% sparse"]) for t in (saves, loads))
         print(f"With a mask alone: save {mask_save * 1e3:.0f} ms, load {mask_load * 1e3:.0f} ms")
         print("| Weights | Smaller by | Time, save | Time, load | Memory, save | Memory, load |")
-        with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            for name, path in paths.items():
-                on_host = jax.device_get(models[name])
-                figures = [
-                    tensor / path.stat().st_size,
-                    statistics.median(saves[name]) / mask_save,
-                    statistics.median(loads[name]) / mask_load,
-                    pool.submit(peak_bytes, jaxsparse.save, path, on_host).result() / tensor,
-                    pool.submit(peak_bytes, jaxsparse.load, path).result() / tensor,
-                ]
-                print(f"| {name} |", " | ".join(f"{figure:.1f}x" for figure in figures), "|")
+        for name, path in paths.items():
+            on_host = jax.device_get(models[name])
+            figures = [
+                tensor / path.stat().st_size,
+                statistics.median(saves[name]) / mask_save,
+                statistics.median(loads[name]) / mask_load,
+                in_new_process(peak_bytes, jaxsparse.save, path, on_host) / tensor,
+                in_new_process(peak_bytes, jaxsparse.load, path) / tensor,
+            ]
+            print(f"| {name} |", " | ".join(f"{figure:.1f}x" for figure in figures), "|")
 
 
 if __name__ == "__main__":

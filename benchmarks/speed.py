@@ -1,6 +1,7 @@
 """Speed, as ratios within one run: `python -m benchmarks.speed [section ...]`.
 
-The unit is one donated, jitted dense `optax.adam` step on the same parameters.
+The unit is one donated, jitted dense `optax.adam` step on the same parameters. In brackets is the
+scratch memory that a step reserves, in units of the parameters.
 """
 
 import argparse
@@ -19,12 +20,13 @@ import jaxsparse
 from benchmarks import jaxpruner_peer, trainers
 from benchmarks.timing import (
     MODELS,
+    looping,
     make_params,
     ratio,
     seconds,
+    show,
     step_function,
     training,
-    transformer,
 )
 from jaxsparse import compact, gmp, rigl, static, ste
 
@@ -32,11 +34,6 @@ ADAM = optax.adam(1e-3)
 RARELY, ALWAYS = {"freq": 10**6}, {"freq": 1}
 RAMP = {"type": "cubic", "init": 0.8, "final": 0.9, "end": 10**6}
 ENTRANCES = ("apply_updates", "enforce")
-
-
-def show(label: str, *cells: str) -> None:
-    """One line of a table."""
-    print(f"{label:44}", *(f"{cell:>15}" for cell in cells), flush=True)
 
 
 class Bench:
@@ -47,8 +44,12 @@ class Bench:
         self.unit = training(ADAM, "dense", self.params, self.grads)
 
     def step(self, tx: Any, entrance: str = "apply_updates") -> str:
-        """The cost of a step of a whole chain."""
-        return self.call(training(tx, entrance, self.params, self.grads))
+        """The cost of a step of a whole chain, and its scratch memory."""
+        step, params = step_function(tx, entrance), jax.tree.map(jnp.copy, self.params)
+        carry = params, tx.init(params)
+        memory = step.lower(*carry, self.grads).compile().memory_analysis()
+        scratch = memory.temp_size_in_bytes / sum(x.nbytes for x in jax.tree.leaves(params))
+        return f"{self.call(looping(step, carry, self.grads))} ({scratch:.2f})"
 
     def stage(self, stage: Any, entrance: str = "apply_updates") -> str:
         """The cost of a step with `stage` ahead of Adam."""
@@ -89,33 +90,6 @@ def topk() -> None:
         show(f"{size:,} entries", f"{seconds(lambda: sort(scores)) / ours:.0f}x faster")  # noqa: B023
 
 
-def compiling() -> None:
-    """RigL's trace and compile time against dense Adam's, and its eager `init`."""
-    tx = optax.chain(rigl(0.9, {"freq": 100}), ADAM)
-
-    def compile_time(tx: Any, entrance: str, params: Any) -> float:
-        state = jax.eval_shape(tx.init, params)
-        jax.clear_caches()
-        return seconds(lambda: step_function(tx, entrance).lower(params, state, params).compile())
-
-    for label, shapes in {
-        "192 tensors": transformer(272, 32),
-        "1002 tensors": transformer(64, 167),
-        "40 shapes": [(256 + 8 * i, 512) for i in range(40)],
-    }.items():
-        params = make_params(shapes)
-        sparse, dense = (
-            compile_time(tx, "apply_updates", params),
-            compile_time(ADAM, "dense", params),
-        )
-        show(label, f"{sparse / dense:.1f}x", f"{sparse:.1f} s")
-    show("init, 28M weights", f"{init_time(make_params(*MODELS['28M'])):.1f} s")
-    show(
-        "init, 100 shapes",
-        f"{init_time(make_params([(64 + 8 * i, 96) for i in range(100)])):.1f} s",
-    )
-
-
 def features() -> None:
     """Every other feature, on 28M parameters."""
     bench = Bench("28M")
@@ -140,10 +114,6 @@ def features() -> None:
         "rigl global": rigl(0.9, ALWAYS, distribution="global"),
     }.items():
         show(f"{label}, update step", bench.stage(stage))
-    params, state = jaxsparse.apply_masks(bench.params, static(0.9).init(bench.params))
-    show("prune, eager with compilation", bench.call(lambda: jaxsparse.prune(bench.params, 0.9)))
-    show("metrics", bench.call(lambda: jaxsparse.metrics(state)))
-    show("report", bench.call(lambda: str(jaxsparse.report(params, state))))
 
 
 def frameworks() -> None:
@@ -209,7 +179,7 @@ def peers(cerebras: str | None, jaxpruner: str | None) -> None:
 
 def main() -> None:
     """Runs the chosen sections."""
-    every = [steps, topk, compiling, features, frameworks, sizes, packed]
+    every = [steps, topk, features, frameworks, sizes, packed]
     sections: dict[str, Any] = {section.__name__: section for section in [*every, peers]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; default: all")

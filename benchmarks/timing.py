@@ -1,5 +1,9 @@
-"""Parameter sets, training steps and a timer that the speed benchmarks share."""
+"""Parameter sets, training steps and the measurements that the speed benchmarks share."""
 
+import concurrent.futures
+import multiprocessing
+import pathlib
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -76,6 +80,29 @@ def seconds(call: Timed) -> float:
     start = time.perf_counter()
     jax.block_until_ready(call())
     return time.perf_counter() - start
+
+
+def seconds_and_peak(call: Timed) -> tuple[float, int]:
+    """The time of one call, and by how many bytes it raises the resident memory. Linux only."""
+
+    def memory(field: str) -> int:
+        status = pathlib.Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = memory("VmRSS")
+    return seconds(call), memory("VmHWM") - before
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, with nothing compiled yet and no freed memory to reuse."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def show(label: str, *cells: str) -> None:
+    """One line of a table."""
+    print(f"{label:36}", *(f"{cell:>20}" for cell in cells), flush=True)
 
 
 def ratio(call: Timed, unit: Timed, budget: float = 2.0) -> float:
