@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import PyTree
-from jaxsparse._core.xla import unfused
+from jaxsparse._core.xla import opaque
 
 Static = TypeVar("Static", bound=Hashable)
 
@@ -82,9 +82,7 @@ def _loop(function: Callable[[PyTree], PyTree], jobs: list[PyTree]) -> list[PyTr
 
     results = jax.lax.map(run_batch, (jnp.arange(len(batches)), scalars))
     results = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
-    # With its index hidden from the compiler, one kernel serves every row.
-    rows = list(np.arange(len(jobs), dtype=np.uint32))
-    return [_row(results, i) for i in unfused(lambda _: rows, rows[::-1])]
+    return [_row(results, i) for i in opaque(list(np.arange(len(jobs), dtype=np.uint32)))]
 
 
 def _loaded(leaf: Any) -> PyTree:

@@ -6,9 +6,7 @@ ones. `tests/core/test_xla.py` names the test that fails without each of these.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +24,11 @@ def unfused(function: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
     A plain `optimization_barrier` would not do: it is gone before the CPU compiler fuses.
     """
     return jax.lax.cond(jax.lax.optimization_barrier(True), function, lambda same: same, value)
+
+
+def opaque(numbers: Sequence[np.generic]) -> list[jax.Array]:
+    """`numbers`, hidden from the compiler, so that kernels that differ only in them are one."""
+    return unfused(lambda _: list(numbers), list(reversed(numbers)))
 
 
 @functools.partial(jax.jit, inline=True)  # traced once for each shape
@@ -69,42 +72,6 @@ def on_one_device() -> jax.Array:
     A program that gets its mesh from `jit(in_shardings=...)` shows none while it is traced.
     """
     return _one_device.bind()
-
-
-@functools.partial(jax.jit, static_argnames=("merges", "neutral", "over", "by_rows"))
-def reduce_together(
-    terms: Sequence[jax.Array],
-    merges: tuple[Callable[[Any, Any], Any], ...],
-    neutral: tuple[int, ...],
-    over: tuple[int, ...],
-    by_rows: bool = False,
-) -> list[jax.Array]:
-    """Each of several terms of one shape, reduced `over` some axes with its own operation.
-
-    The CPU compiler writes a lone reduction's term to memory, and compiles several kernels for each
-    one. Reductions that go together become one kernel, which computes the terms as it reads. Across
-    devices they would become an all-gather, so there they go in turn.
-
-    A CPU spreads a reduction `by_rows` over its threads, which takes a second kernel.
-    """
-    starts = [term.dtype.type(value) for term, value in zip(terms, neutral)]
-
-    def merge(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
-        return [op(x, y) for op, x, y in zip(merges, a, b)]
-
-    def at_once() -> list[jax.Array]:
-        parts, axes = list(terms), over
-        if by_rows and parts[0].ndim == len(axes) == 1:
-            rows = math.gcd(len(parts[0]), 64)  # padding would allow any number, but is far slower
-            parts, axes = [part.reshape(rows, -1) for part in parts], (0, 1)
-        if by_rows and len(axes) > 1:
-            parts, axes = jax.lax.reduce(parts, starts, merge, axes[1:]), axes[:1]
-        return jax.lax.reduce(parts, starts, merge, axes)
-
-    def in_turn() -> list[jax.Array]:
-        return [jax.lax.reduce(x, start, op, over) for x, start, op in zip(terms, starts, merges)]
-
-    return jax.lax.cond(on_one_device(), at_once, in_turn)
 
 
 @jax.custom_batching.custom_vmap

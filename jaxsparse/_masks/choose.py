@@ -11,7 +11,7 @@ import numpy as np
 from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import Arrays
-from jaxsparse._core.xla import anywhere
+from jaxsparse._core.xla import anywhere, opaque
 from jaxsparse._masks import scores
 from jaxsparse._masks.algorithm import Chooser
 from jaxsparse._masks.buckets import bucket_lengths, padded, vector_grid
@@ -49,9 +49,7 @@ def choose(requests: Sequence[Request], inputs: Inputs) -> Arrays:
         for plan, chooser, clock in requests:
             own = jobs_of(plan, clock, inputs)
             if plan.rule.distribution == "global":
-                layers = [_score(chooser, plan.grids[name], job) for name, job in own.items()]
-                ranking = Ranking(plan.terms, plan.grids.values(), layers, clock, plan.wider_sides)
-                bits |= dict(zip(own, _bits(ranking, may_idle)))
+                bits |= dict(zip(own, _bits(_together(plan, chooser, clock, own), may_idle)))
                 continue
             if chooser not in scores.ENTRYWISE:
                 # It may be unhashable, or need its level as a Python number. So no rule shares it.
@@ -67,6 +65,15 @@ def choose(requests: Sequence[Request], inputs: Inputs) -> Arrays:
     for name in lengths:
         bits[name] = bits[name][: grids[name].size].reshape(grids[name].shape)
     return bits
+
+
+def _together(plan: Plan, chooser: Chooser, clock: Clock, jobs: dict[str, Job]) -> Ranking:
+    words, grids = opaque([job.name for job in jobs.values()]), plan.grids.values()
+    layers = [
+        _score(chooser, grid, job._replace(name=word))
+        for grid, job, word in zip(grids, jobs.values(), words)
+    ]
+    return Ranking(plan.terms, grids, layers, clock, plan.wider_sides)
 
 
 def _as_vector(program: _Program, job: Job, length: int) -> tuple[_Program, Job]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._core.options import OptionError
+from jaxsparse._core.reductions import total
 
 _MULTIPLIERS = {4: (0x85EBCA6B, 0xC2B2AE35), 8: (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)}
 
@@ -22,10 +23,10 @@ def mix(words: Any) -> Any:
     return words ^ (words >> half)
 
 
-def positions(shape: tuple[int, ...], dtype: Any = np.uint32, offset: int = 0) -> jax.Array:
-    """Each entry's flat index plus `offset`, wrapping around, built without a reshape."""
+def positions(shape: tuple[int, ...], dtype: Any = np.uint32) -> jax.Array:
+    """Each entry's flat index, wrapping around, built without a reshape."""
     wrap = int(np.iinfo(dtype).max) + 1
-    index = jnp.full(shape, dtype(offset % wrap))
+    index = jnp.zeros(shape, dtype)
     for axis in range(len(shape)):
         stride = dtype(math.prod(shape[axis + 1 :]) % wrap)
         index += jax.lax.broadcasted_iota(dtype, shape, axis) * stride
@@ -73,7 +74,9 @@ def noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def checksum(arrays: Iterable[jax.Array]) -> jax.Array:
     """32 bits that depend on every entry of some unsigned arrays, and on its position."""
-    total = jnp.uint32(0)
-    for words in arrays:
-        total += mix(words.astype(jnp.uint32) ^ mix(positions(words.shape))).sum(dtype=jnp.uint32)
-    return total
+    return sum(map(_checksum, arrays), jnp.uint32(0))
+
+
+@jax.jit  # traced once for each shape
+def _checksum(words: jax.Array) -> jax.Array:
+    return total(mix(words.astype(jnp.uint32) ^ mix(positions(words.shape))))

@@ -8,6 +8,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxsparse._core.reductions import total
+
 BEFORE, NOW = 1, 2
 
 
@@ -43,6 +45,8 @@ def kept_throughout(bits: jax.Array, updated: jax.Array) -> jax.Array:
     return bits >= jnp.uint8(NOW) + updated
 
 
+@jax.jit
 def tally(flags: jax.Array) -> jax.Array:
     """How many flags are set, as a float32, which cannot overflow."""
-    return jnp.atleast_1d(flags).sum(-1, dtype=jnp.int32).sum(dtype=jnp.float32)
+    rows = None if flags.size < 2**31 else (flags.ndim - 1,)
+    return total(flags.astype(jnp.int32), rows).sum(dtype=jnp.float32)

@@ -89,6 +89,7 @@ class Codec(NamedTuple):
         return self.from_view(viewed, shape)
 
 
+@functools.partial(jax.jit, static_argnames="codec")  # traced once for each shape
 def quantise(values: jax.Array, codec: Codec) -> jax.Array:
     """The nearest float32 values on the MX grid.
 

@@ -1,7 +1,6 @@
 """Exact top-k without a sort or a scatter: a search for the threshold, by counting."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +11,14 @@ import numpy as np
 from jax import lax
 
 from jaxsparse._core.layouts import Axes
+from jaxsparse._core.reductions import reduce_together, total
 from jaxsparse._core.sharding import with_automatic_axes
-from jaxsparse._core.xla import anywhere, reduce_together
+from jaxsparse._core.xla import anywhere, opaque
 from jaxsparse._numerics.counts import count_type, counting_to
 from jaxsparse._numerics.hashing import mix, positions
 
 _MOST_COMPARED_IN_PAIRS = 16
+_FEW_ARRAYS = 4  # more keep the threads busy by running side by side
 _MOST_GUESSES = 24  # then plain bisection, which bounds the worst case
 
 
@@ -56,6 +57,7 @@ def _topk_mask(scores: jax.Array, k: jax.Array) -> jax.Array:
     return with_automatic_axes(select, scores, k, like=scores)
 
 
+@jax.jit  # traced once for each shape
 def order_keys(scores: jax.Array) -> jax.Array:
     """Unsigned integers in the order of `scores`. For floats NaN is 1, and 0 stays free."""
     if scores.dtype.itemsize == 1:
@@ -81,14 +83,14 @@ def group_size(arrays: Sequence[Any], axes: Sequence[Axes]) -> int:
 def count(masks: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
     """The number of True entries in each ranked group."""
     dtype = count_type(group_size(masks, axes))
-    counts = (_per_group(mask.sum(over, dtype), over) for mask, over in zip(masks, axes))
+    counts = (_per_group(total(mask.astype(dtype), over), over) for mask, over in zip(masks, axes))
     return functools.reduce(jnp.add, counts)
 
 
 def count_both(
     first: Sequence[jax.Array], second: Sequence[jax.Array], axes: Sequence[Axes]
 ) -> Sequence[jax.Array]:
-    """Two `count`s, in less time than one alone takes."""
+    """Two `count`s, in one pass."""
     dtype = count_type(group_size(first, axes))
     terms = [[mask.astype(dtype) for mask in pair] for pair in zip(first, second)]
     return _reduce_groups(terms, (lax.add, lax.add), (0, 0), axes)
@@ -98,9 +100,9 @@ def _reduce_groups(
     terms: Sequence[Sequence[jax.Array]], merges: Any, neutral: Any, axes: Sequence[Axes]
 ) -> Sequence[jax.Array]:
     """Several reductions over each group, given each array's terms for all of them."""
-    parts = []
+    parts, by_rows = [], len(terms) <= _FEW_ARRAYS
     for own, over in zip(terms, axes):
-        results = reduce_together(own, merges, neutral, over, by_rows=True)
+        results = reduce_together(own, merges, neutral, over, by_rows)
         parts.append([_per_group(result, over) for result in results])
     return [functools.reduce(merge, results) for merge, results in zip(merges, zip(*parts))]
 
@@ -118,15 +120,15 @@ def top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: Any) -> list[jax.Arr
 def _top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array) -> list[jax.Array]:
     size = group_size(keys, axes)
     word = np.uint32 if size < 2**31 else np.uint64
-    offsets = list(itertools.accumulate((key.size for key in keys), initial=1))
-
-    def tiebreak(i: int) -> jax.Array:
-        return mix(positions(keys[i].shape, word, offsets[i]))
+    starts = np.cumsum([1, *(key.size for key in keys[:-1])]).astype(word)
+    offsets: Any = opaque(list(starts)) if len(keys) > 1 else starts
 
     if len(keys) == len(axes[0]) == 1 and 0 < size <= _MOST_COMPARED_IN_PAIRS:
-        return [_places(keys[0], tiebreak(0), axes[0][0]) < k]
+        return [_places(keys[0], _tiebreak(keys[0], offsets[0]), axes[0][0]) < k]
 
-    shape = jax.eval_shape(lambda key: count([key], axes[:1]), keys[0]).shape
+    shape = jax.eval_shape(
+        lambda key: _per_group(key.max(axes[0], initial=0), axes[0]), keys[0]
+    ).shape
     k = jnp.broadcast_to(k, shape)
     cut = _search(keys, axes, k, jnp.full_like(k, size))
 
@@ -134,7 +136,10 @@ def _top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array) -> list[
         return [(k > 0) & (key >= cut.low) for key in keys]
 
     def with_some_ties() -> list[jax.Array]:
-        ties = [jnp.where(key == cut.low, tiebreak(i), 0) for i, key in enumerate(keys)]
+        ties = [
+            jnp.where(key == cut.low, _tiebreak(key, offset), 0)
+            for key, offset in zip(keys, offsets)
+        ]
         least = _search(ties, axes, k - cut.above, cut.reached - cut.above).low
         return [
             (k > 0) & ((key > cut.low) | ((key == cut.low) & (tie >= least)))
@@ -143,6 +148,12 @@ def _top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array) -> list[
 
     has_too_many = anywhere(jnp.any((cut.reached > k) & (k > 0)))
     return lax.cond(has_too_many, with_some_ties, with_every_tie)
+
+
+@jax.jit
+def _tiebreak(keys: jax.Array, offset: jax.Array) -> jax.Array:
+    """A scrambled order of positions, with no two equal. Zero stays free."""
+    return mix(positions(keys.shape, offset.dtype.type) + offset)
 
 
 def _places(keys: jax.Array, ties: jax.Array, axis: int) -> jax.Array:

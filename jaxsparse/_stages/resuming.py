@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._core.alarm import require_none
+from jaxsparse._core.reductions import total
 from jaxsparse._core.trees import Arrays
 from jaxsparse._core.xla import anywhere
 from jaxsparse._masks.plan import Plan, Plans
@@ -82,6 +83,6 @@ def _unusable_first_masks(plan: Plan, masks: Arrays) -> Arrays:
     """`init` lets dense weights pass, since they may be no more than a checkpoint's target."""
     found = misfits(plan, masks)
     if plan.rule.ignores_level and plan.rule.start == "from_zeros":
-        is_dense = jnp.array([masks[name].all() for name in plan.names]).all()
+        is_dense = ~jnp.array([total(~masks[name]) for name in plan.names]).any()
         found["'from_zeros' found no zeros, so the model would train dense"] = is_dense
     return found

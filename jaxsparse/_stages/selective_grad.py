@@ -19,7 +19,7 @@ from jaxsparse._core.options import OptionError
 from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import Arrays, PyTree, arrays, listing
-from jaxsparse._core.xla import after
+from jaxsparse._core.xla import after, zero_unless
 from jaxsparse._stages import check, stored
 from jaxsparse._stages.interface import Constraint, StageState
 from jaxsparse._stages.stage import Advanced, Stage, weights_of
@@ -125,7 +125,7 @@ class _SelectiveGrad(Stage):
         stored.taken_at_init([(self.chosen, self.layout)], trainable, weights)
         stored.check_fit(trainable, weights)
         return (
-            {name: jnp.where(trainable[name], grad, 0) for name, grad in grads.items()},
+            {name: zero_unless(trainable[name], grad) for name, grad in grads.items()},
             state,
             ok,
         )

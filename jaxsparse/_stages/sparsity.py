@@ -188,7 +188,9 @@ def _check_given_masks(plans: Plans, bits: Arrays) -> None:
         masks = {name: mask_bits.kept(own) for name, own in bits.items()}
         found: Arrays = {}
         for plan in given:
-            is_pruned = jnp.array([masks[name].mean() < 0.99 for name in plan.names]).all()
+            is_pruned = jnp.array(
+                [mask_bits.tally(masks[n]) < 0.99 * masks[n].size for n in plan.names]
+            ).all()
             found |= {words: flag & is_pruned for words, flag in misfits(plan, masks).items()}
         return found
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse._core.layout_options import LayoutOptions
+from jaxsparse._core.reductions import total
 from jaxsparse._core.trees import Arrays, PyTree, arrays, listing
-from jaxsparse._core.xla import anywhere, reduce_together
+from jaxsparse._core.xla import anywhere
 from jaxsparse._numerics import mask_bits
 from jaxsparse._stages.interface import Constraint, StageState
 from jaxsparse._stages.stored import Settings, check_fit, read_settings
@@ -99,9 +100,7 @@ class MaskedState(StageState):
 
 @jax.jit
 def _revived(weight: jax.Array, bits: jax.Array) -> jax.Array:
-    pruned = ~mask_bits.kept(bits)
-    signs, either = [pruned & (weight > 0), pruned & (weight < 0)], (jax.lax.bitwise_or,) * 2
-    return jnp.logical_or(*reduce_together(signs, either, (0, 0), tuple(range(bits.ndim))))
+    return total((jnp.abs(weight) > 0) & ~mask_bits.kept(bits))
 
 
 class _Fields(NamedTuple):

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._core.layouts import Layout, transposed
+from jaxsparse._core.reductions import total
+from jaxsparse._numerics.mask_bits import tally
 
 _GROUP_SIZES = (4, 8, 16, 32)
 
@@ -30,7 +32,9 @@ def is_nonzero(weight: Any) -> Any:
 
 def dead_outputs(alive: Any, layout: Layout) -> Any:
     """How many outputs, over all the layers of a stack, have no weight that is `alive`."""
-    return (~alive.any(layout.axes("iew"))).sum()
+    if isinstance(alive, np.ndarray):
+        return (~alive.any(layout.axes("iew"))).sum()
+    return tally(~total(alive, layout.axes("iew")))
 
 
 def n_of_m(alive: np.ndarray, layout: Layout) -> str | None:
