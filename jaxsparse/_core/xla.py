@@ -5,7 +5,6 @@ whenever it cannot prove that every reader of the old values runs before the wri
 ones. `tests/core/test_xla.py` names the test that fails without each of these.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -31,7 +30,7 @@ def opaque(numbers: Sequence[np.generic]) -> list[jax.Array]:
     return unfused(lambda _: list(numbers), list(reversed(numbers)))
 
 
-@functools.partial(jax.jit, inline=True)  # traced once for each shape
+@jax.jit  # traced once for each shape
 def after(first: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, made to read the same entry of `first`, which orders the two and shards them alike.
 
@@ -44,6 +43,7 @@ def after(first: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.where(always, value, jnp.zeros_like(value))
 
 
+@jax.jit
 def zero_unless(keep: jax.Array, value: jax.Array) -> jax.Array:
     """`jnp.where(keep, value, 0)`, for a `value` that comes straight from memory.
 

@@ -1,5 +1,6 @@
 """Hashes of positions: the same on any device layout, and far cheaper than a general PRNG."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from jaxsparse._core.reductions import total
 _MULTIPLIERS = {4: (0x85EBCA6B, 0xC2B2AE35), 8: (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)}
 
 
+@jax.jit
 def mix(words: Any) -> Any:
     """A bijection on 32- or 64-bit unsigned integers, with MurmurHash3's multipliers."""
     half = 4 * words.dtype.itemsize
@@ -65,6 +67,7 @@ def key_for(seed: jax.Array, name: Any, step: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack([first, second]), impl="threefry2x32")
 
 
+@functools.partial(jax.jit, static_argnames="shape")
 def noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Uniform float32 in [1, 2), where the bit patterns are evenly spaced too."""
     first, second = jax.random.key_data(key)

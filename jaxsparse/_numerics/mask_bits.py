@@ -3,8 +3,6 @@
 On an update step both masks are needed, and one buffer lets XLA update it in place.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
@@ -13,6 +11,7 @@ from jaxsparse._core.reductions import total
 BEFORE, NOW = 1, 2
 
 
+@jax.jit
 def encode(before: jax.Array, now: jax.Array) -> jax.Array:
     """Two boolean masks in one array."""
     return before.astype(jnp.uint8) * BEFORE + now.astype(jnp.uint8) * NOW
@@ -33,13 +32,13 @@ def newborn(bits: jax.Array, updated: jax.Array) -> jax.Array:
     return (bits == NOW) & updated
 
 
-@functools.partial(jax.jit, inline=True)  # traced once for each shape
+@jax.jit  # traced once for each shape
 def kept_on_entry(bits: jax.Array, updated: jax.Array) -> jax.Array:
     """The mask with which this step began."""
     return bits & jnp.where(updated, jnp.uint8(BEFORE), jnp.uint8(NOW)) != 0
 
 
-@functools.partial(jax.jit, inline=True)
+@jax.jit
 def kept_throughout(bits: jax.Array, updated: jax.Array) -> jax.Array:
     """Where a weight may be non-zero after this step: kept, and not just grown."""
     return bits >= jnp.uint8(NOW) + updated
