@@ -173,6 +173,5 @@ def _on_one_device(leaf: Any) -> jax.Array:
 
 def _placed_like(old: Any, new: Any) -> jax.Array:
     """`new`, on the devices that hold `old`."""
-    return jax.device_put(
-        new.reshape(old.shape), old.sharding if getattr(old, "committed", False) else None
-    )
+    sharding = old.sharding if getattr(old, "committed", False) else None
+    return jax.device_put(new.reshape(old.shape), sharding)

@@ -18,9 +18,8 @@ LayoutSpec = str | Mapping[str, str] | None
 class ProgramLayouts(dict[str, str]):
     """The result of `layouts`: a dict that is known to list all of a model's weights."""
 
-    out_of_sight: frozenset[str] = (
-        frozenset()
-    )  # but for these, which go into `shard_map` or a kernel
+    # The exceptions: weights that go into `shard_map` or a kernel.
+    out_of_sight: frozenset[str] = frozenset()
 
 
 class LayoutOptions(NamedTuple):
@@ -36,11 +35,11 @@ class LayoutOptions(NamedTuple):
             return weight_matrices(weights)
         names = (self.layout.keys() & weights.keys()) - left_out_on_purpose(weights)
         by_name = set(weight_matrices(weights))
-        is_complete = isinstance(self.layout, ProgramLayouts)
-        names |= by_name & self.layout.out_of_sight if is_complete else by_name  # type: ignore[attr-defined]
-        names -= {
-            name for name in names if name.rpartition(".")[2] == "embedding"
-        }  # times one-hots
+        if isinstance(self.layout, ProgramLayouts):
+            by_name &= self.layout.out_of_sight
+        names |= by_name
+        # A table that is multiplied by one-hot vectors is still a table.
+        names -= {name for name in names if name.rpartition(".")[2] == "embedding"}
         return sorted(name for name in names if "e" not in (self._given(name) or ""))
 
     def resolve(self, names: Iterable[str], weights: Arrays) -> dict[str, Layout]:

@@ -52,6 +52,11 @@ def put(
     )
 
 
+def printable(text: str) -> str:
+    """`text`, with control characters spelled out so that a terminal does not obey them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def listing(names: Iterable[str], most: int = 5) -> str:
     """A few of `names`, for a message."""
     quoted = [repr(name) for name in names]

@@ -95,9 +95,7 @@ class Ranking:
         else:
             keys = self._keys(choices)
             if self.terms.prefers_kept:
-                keys = [
-                    jnp.where(a, key, jnp.minimum(key, _LAST)) for a, key in zip(self.active, keys)
-                ]
+                keys = _ahead_of_the_rest(self.active, keys)
             kept = top(self._with_every_layer_connected(keys), self.groups, self.target)
         return [grid.spread(units) for grid, units in zip(self.grids, kept)]
 
@@ -163,6 +161,11 @@ class Ranking:
 def _among(chosen: Many, keys: Many) -> Many:
     """`keys`, with only the `chosen` units in the running."""
     return [jnp.where(units, key, _OUT) for units, key in zip(chosen, keys)]
+
+
+def _ahead_of_the_rest(chosen: Many, keys: Many) -> Many:
+    """`keys`, with all but the `chosen` units tied for last place."""
+    return [jnp.where(units, key, jnp.minimum(key, _LAST)) for units, key in zip(chosen, keys)]
 
 
 def _first(chosen: Many, keys: Many) -> Many:

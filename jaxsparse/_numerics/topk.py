@@ -126,20 +126,16 @@ def _top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array) -> list[
     if len(keys) == len(axes[0]) == 1 and 0 < size <= _MOST_COMPARED_IN_PAIRS:
         return [_places(keys[0], _tiebreak(keys[0], offsets[0]), axes[0][0]) < k]
 
-    shape = jax.eval_shape(
-        lambda key: _per_group(key.max(axes[0], initial=0), axes[0]), keys[0]
-    ).shape
-    k = jnp.broadcast_to(k, shape)
+    others = [n for axis, n in enumerate(keys[0].shape) if axis not in axes[0]]
+    k = k + _per_group(jnp.zeros(others, k.dtype), axes[0])  # one for each group
     cut = _search(keys, axes, k, jnp.full_like(k, size))
 
     def with_every_tie() -> list[jax.Array]:
         return [(k > 0) & (key >= cut.low) for key in keys]
 
     def with_some_ties() -> list[jax.Array]:
-        ties = [
-            jnp.where(key == cut.low, _tiebreak(key, offset), 0)
-            for key, offset in zip(keys, offsets)
-        ]
+        orders = map(_tiebreak, keys, offsets)
+        ties = [jnp.where(key == cut.low, order, 0) for key, order in zip(keys, orders)]
         least = _search(ties, axes, k - cut.above, cut.reached - cut.above).low
         return [
             (k > 0) & ((key > cut.low) | ((key == cut.low) & (tie >= least)))
@@ -193,9 +189,8 @@ def _search(
         return _narrowed(bracket, k, *_probe(keys, axes, bracket.guess, k.dtype))
 
     lowest, none = jnp.zeros_like(k, keys[0].dtype), jnp.zeros_like(k)
-    start = _Bracket(
-        lowest, ~lowest, size, none, _middle(lowest, ~lowest), lowest, none, jnp.int32(0)
-    )
+    guess = _middle(lowest, ~lowest)
+    start = _Bracket(lowest, ~lowest, size, none, guess, lowest, none, jnp.int32(0))
     return lax.while_loop(lambda bracket: _is_open(bracket, k).any(), narrow, start)
 
 
@@ -229,7 +224,7 @@ def _narrowed(
     reached, above = jnp.where(rise, counted, b.reached), jnp.where(fall, counted, b.above)
 
     end, span = jnp.where(rise, low, high), high - low
-    keys_apart = _distance(end, b.last_key) / _distance(counted, b.last_count)
+    keys_apart = _distance(end, b.last_key) / jnp.maximum(_distance(counted, b.last_count), 1)
     stride = _distance(counted, k) * keys_apart
     is_sound = (stride < span.astype(jnp.float32)) & (b.guesses > 0) & (b.guesses < _MOST_GUESSES)
     stride = jnp.minimum(stride.astype(span.dtype), span - 1)

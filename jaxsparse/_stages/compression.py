@@ -1,7 +1,6 @@
 """Weight compression: keeping weights on an MX grid while they train."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -64,11 +63,22 @@ def codec_of(format: str, block_size: int, layout: Layout) -> Codec:
     return Codec(format, block_size, layout.view, layout.inputs, layout.order)
 
 
-def require_clear_blocks(layouts: Mapping[str, Layout], block_size: int) -> None:
-    """Refuses layouts whose doubts would change the blocks."""
+def layouts_to_round(
+    chosen: Filter, options: LayoutOptions, weights: Arrays, format: str, block_size: int
+) -> dict[str, Layout]:
+    """The layouts of the chosen weights. Refuses a narrow dtype, and doubts about the blocks."""
+    names = select(chosen, weights, options)
+    require_floating(names, weights)
+    for name in names:
+        if weights[name].dtype.itemsize < 2:
+            problem = f"{name!r} is {weights[name].dtype}, which cannot hold {format!r}."
+            raise OptionError("format", f"{problem} Use bfloat16 or wider weights.")
+    layouts = options.resolve(names, weights)
+    options.check(layouts, weights)
     require_clear(layouts, [SIDES])
     ragged = {name: x for name, x in layouts.items() if x.view[x.inputs] % block_size}
     require_clear(ragged, [WINDOW])
+    return layouts
 
 
 @dataclasses.dataclass
@@ -139,18 +149,9 @@ class _Compression(Stage):
 
     def init(self, params: PyTree) -> CompressionState:
         weights = weights_of(params)
-        names = select(self.chosen, weights, self.layout)
-        require_floating(names, weights)
-        for name in names:
-            if weights[name].dtype.itemsize < 2:
-                raise OptionError(
-                    "format",
-                    f"{name!r} is {weights[name].dtype}, which cannot hold {self.format!r}. "
-                    "Use bfloat16 or wider weights.",
-                )
-        layouts = self.layout.resolve(names, weights)
-        self.layout.check(layouts, weights)
-        require_clear_blocks(layouts, self.block_size)
+        names = list(
+            layouts_to_round(self.chosen, self.layout, weights, self.format, self.block_size)
+        )
         residual = {name: zeros_beside(weights[name]) for name in names}
         settings = stored.unless_placeholder(params, self._settings(names, weights))
         settled, checksum = check.at_init(residual)

@@ -124,11 +124,8 @@ class _SelectiveGrad(Stage):
         trainable = state.taken()
         stored.taken_at_init([(self.chosen, self.layout)], trainable, weights)
         stored.check_fit(trainable, weights)
-        return (
-            {name: zero_unless(trainable[name], grad) for name, grad in grads.items()},
-            state,
-            ok,
-        )
+        passed = {name: zero_unless(trainable[name], grad) for name, grad in grads.items()}
+        return passed, state, ok
 
 
 def _checked(name: str, weight: jax.Array, mask: jax.Array) -> jax.Array:

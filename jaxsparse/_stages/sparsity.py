@@ -111,10 +111,8 @@ class Sparsity(Stage):
                 elif isinstance(plan.rule.decay, float) and plan.rule.decay == 0:
                     passed[name] = after(bits[name], grads[name])  # ranking reads the residual
                 else:
-                    pruned = jnp.where(active, 0, weights[name] + hidden[name])
-                    passed[name] = grads[name] + (plan.rule.decay * pruned).astype(
-                        grads[name].dtype
-                    )
+                    decay = plan.rule.decay * jnp.where(active, 0, weights[name] + hidden[name])
+                    passed[name] = grads[name] + decay.astype(grads[name].dtype)
         return passed, state._replace(codes=put(state.codes, bits)), ok
 
     def _settings(self, plans: Plans, weights: Arrays) -> dict[str, Any]:

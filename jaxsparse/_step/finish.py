@@ -42,7 +42,8 @@ def _finish(
     totals, new_weights = {}, dict(weights)
     alone = {name: step for name, step in updates.items() if len(constraints.get(name, ())) == 1}
     for stage in stages.values():
-        results |= {} if as_updates else stage.apply_alone(weights, alone)
+        if not as_updates:
+            results |= stage.apply_alone(weights, alone)
         updates = updates | stage.unpacked(updates)
     for name in sorted(constraints.keys() - results.keys()):
         weight, own = weights[name], list(constraints[name].values())
@@ -60,7 +61,8 @@ def _finish(
     values |= restrict_copies(state, constraints, new_weights)
     for place, stage in stages.items():
         stage = stage.with_residuals(residuals.get(place, {}))
-        values[place] = (
-            check.after_enforce(stage, new_weights) if as_updates else check.second_half(stage)
-        )
+        if as_updates:
+            values[place] = check.after_enforce(stage, new_weights)
+        else:
+            values[place] = check.second_half(stage)
     return results, state.rebuilt(values)

@@ -115,17 +115,15 @@ def _check_top_level(top: dict[str, Any]) -> None:
 def _each(path: str, content: Any) -> list[tuple[str, Any]]:
     if isinstance(content, list | tuple):
         return [(f"{path}[{i}]", entry) for i, entry in enumerate(content)]
-    return (
-        []
-        if content is None or (_options.is_mapping(content) and not len(content))
-        else [(path, content)]
-    )
+    is_blank = content is None or (_options.is_mapping(content) and not len(content))
+    return [] if is_blank else [(path, content)]
 
 
 def _stages(sections: list[tuple[str, str, Any]]) -> Iterator[tuple[str, Any]]:
-    sparsity = [
-        (p, content) for s, p, content in sections if s == "sparsity" and content is not None
-    ]
+    def places(wanted: str) -> list[tuple[str, Any]]:
+        return [(path, content) for section, path, content in sections if section == wanted]
+
+    sparsity = [(path, content) for path, content in places("sparsity") if content is not None]
     if len(sparsity) > 1:
         raise OptionError(sparsity[1][0], f"is also given as {sparsity[0][0]}. Remove one.")
     for path, content in sparsity:
@@ -138,7 +136,7 @@ def _stages(sections: list[tuple[str, str, Any]]) -> Iterator[tuple[str, Any]]:
         "compressions": compress,
     }
     for wanted, make in makers.items():
-        entries = [e for s, path, content in sections if s == wanted for e in _each(path, content)]
+        entries = [entry for place in places(wanted) for entry in _each(*place)]
         for path, entry in entries:
             with within(path):
                 stage = _options.call(make, _options.table(entry))

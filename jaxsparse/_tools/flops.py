@@ -16,12 +16,11 @@ from jaxsparse._core.trees import PyTree, arrays
 from jaxsparse._tools.inference import densified
 from jaxsparse._tools.table import MERGED, Cells, Content, Table, grouped
 from jaxsparse._tools.values import is_nonzero, on_host
-from jaxsparse._tracing.interpreter import Operation
+from jaxsparse._tracing.interpreter import CALLS, CUSTOM_DERIVATIVES, Operation
 from jaxsparse._tracing.layouts import run_on_shapes
 from jaxsparse._tracing.weight import Weight, dense
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _NO_WEIGHT = "(other products)"
 
 Use = tuple[str, float]  # a parameter's name, and the share of its entries that are not zero
@@ -145,7 +144,7 @@ def _count(program: core.Jaxpr, marks: dict[str, Use]) -> collections.Counter[Us
             sparsest = min(uses, key=lambda use: use[1], default=(_NO_WEIGHT, 1.0))
             counts[sparsest] += 2 * _multiply_adds(eqn)
         elif any(inner := [_count(body, marks) for body in inner_jaxprs(eqn)]):
-            if name not in ("scan", "cond", *_CALLS):
+            if name not in ("scan", "cond", *CALLS, *CUSTOM_DERIVATIVES):
                 raise ValueError(
                     f"function: has products inside {name}, and its program does not show how "
                     "often they run. Use scan or a fori_loop with fixed bounds, or count the "

@@ -43,10 +43,8 @@ class SparseKernel:
         """A BCSR array of shape (outputs, inputs). The layers of a stack follow each other."""
         from jax.experimental import sparse
 
-        (layers, outputs, inputs), (layer, row, column) = (
-            self._shape,
-            _lists.coordinates(self.lists),
-        )
+        layers, outputs, inputs = self._shape
+        layer, row, column = _lists.coordinates(self.lists)
         rows = layer * outputs + row
         order = jnp.argsort(rows, stable=True)
         starts = jnp.searchsorted(rows[order], jnp.arange(layers * outputs + 1))

@@ -11,13 +11,12 @@ from jaxsparse._calibration.layers import Layers
 from jaxsparse._calibration.statistics import Statistics, with_errors
 from jaxsparse._calibration.walk import Walk, program_layouts, require_agreement
 from jaxsparse._core import options
-from jaxsparse._core.filters import FilterSpec, parse_filter, require_floating, select
+from jaxsparse._core.filters import FilterSpec, parse_filter
 from jaxsparse._core.layout_options import LayoutSpec, parse_layout
 from jaxsparse._core.layouts import Layout
-from jaxsparse._core.options import OptionError
 from jaxsparse._core.trees import PyTree, put
 from jaxsparse._numerics.mx import FORMATS
-from jaxsparse._stages.compression import codec_of, require_clear_blocks
+from jaxsparse._stages.compression import codec_of, layouts_to_round
 from jaxsparse._stages.stage import weights_of
 
 
@@ -60,18 +59,10 @@ def quantize(
     given = parse_layout(layout, axis, stacked_axes)
     batches = [] if model is None and data is None else read_batches(model, data)
     axes = program_layouts(model, params, batches) if batches else given
-    names = select(parse_filter(param_filter), weights, axes)
-    require_floating(names, weights)
-    for name in names:
-        if weights[name].dtype.itemsize < 2:
-            problem = f"{name!r} is {weights[name].dtype}, which cannot hold {format!r}."
-            raise OptionError("format", f"{problem} Use bfloat16 or wider weights.")
-    layouts = axes.resolve(names, weights)
-    axes.check(layouts, weights)
-    require_clear_blocks(layouts, block_size)
+    layouts = layouts_to_round(parse_filter(param_filter), axes, weights, format, block_size)
     if model is None:
-        codecs = {name: codec_of(format, block_size, layouts[name]) for name in names}
-        return put(params, {name: rounding.nearest(codecs[name], weights[name]) for name in names})
+        codecs = {name: codec_of(format, block_size, own) for name, own in layouts.items()}
+        return put(params, {name: rounding.nearest(codecs[name], weights[name]) for name in codecs})
 
     def solve(layers: Layers, matrices: jax.Array, statistics: Statistics | None) -> jax.Array:
         one, dtype = layers.matrix_layout, weights[layers.name].dtype

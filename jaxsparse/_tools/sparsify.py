@@ -67,9 +67,8 @@ def rules_of(spec: Any, options: dict[str, Any]) -> list[Rule]:
     overrides = _entries(options)
     if isinstance(spec, optax.GradientTransformation) and not isinstance(spec, Sparsifier):
         raise OptionError("spec", "is an optimizer. Write optax.chain(sparsify(0.9), optimizer).")
-    if isinstance(spec, os.PathLike | str) and str(spec).lower().endswith(
-        (".yaml", ".yml", ".json")
-    ):
+    is_text = isinstance(spec, os.PathLike | str)
+    if is_text and str(spec).lower().endswith((".yaml", ".yml", ".json")):
         raise OptionError("spec", f"got the file {str(spec)!r}. Read it with from_config.")
     if isinstance(spec, str) and ":" in spec:
         raise OptionError("spec", f"got {spec!r}, which is no level. Write pattern={spec!r}.")

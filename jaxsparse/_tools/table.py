@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from jaxsparse._core.trees import printable
+
 MOST_UNFOLDED = 100
 MERGED = "Repeated layers are merged. The method text(fold=False) lists them all."
 
@@ -27,7 +29,7 @@ class Content(NamedTuple):
         used = [i for i in range(len(self.header)) if any(row[i] for row in rows)]
 
         def tidy(row: Cells) -> Cells:
-            return [_printable(row[i]) for i in used]
+            return [printable(row[i]) for i in used]
 
         return Content(
             tidy(self.header),
@@ -104,8 +106,3 @@ def _shared_name(names: list[str]) -> str:
         return names[0]
     pieces = zip(*(re.split(r"(\d+)", name) for name in names))
     return "".join(p[0] if len(set(p)) == 1 else "*" for p in pieces) + f" (x{len(names)})"
-
-
-def _printable(text: str) -> str:
-    """`text`, with control characters spelled out so that a terminal does not obey them."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -13,6 +13,10 @@ from jaxsparse._core.compat import bind, inner_jaxprs
 from jaxsparse._core.trees import PyTree, arrays, put
 from jaxsparse._tracing.weight import Weight, dense, follow
 
+_PLAIN_CALLS, _REMATS = ("jit", "closed_call"), ("remat2", "checkpoint")
+CALLS = _PLAIN_CALLS + _REMATS  # a weight is followed in, and out again
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
 
 class Operation(NamedTuple):
     """One operation of a program, about to run."""
@@ -92,9 +96,9 @@ class _Interpreter:
         for eqn in jaxpr.eqns:
             operation = Operation(eqn, read(eqn.invars), self.repeats)
             outputs = self.handler(operation)
-            values.update(
-                zip(eqn.outvars, self.as_written(operation) if outputs is None else outputs)
-            )
+            if outputs is None:
+                outputs = self.as_written(operation)
+            values.update(zip(eqn.outvars, outputs))
         return read(jaxpr.outvars)
 
     def as_written(self, operation: Operation) -> Sequence[Any]:
@@ -201,12 +205,9 @@ def _with_value(old: Any, value: Any) -> Any:
 
 
 _ENTER: dict[str, Callable[[_Interpreter, Operation], list[Any]]] = {
-    "jit": _Interpreter.call,
-    "closed_call": _Interpreter.call,
-    "remat2": _Interpreter.remat,
-    "checkpoint": _Interpreter.remat,
-    "custom_jvp_call": _Interpreter.custom_derivative,
-    "custom_vjp_call": _Interpreter.custom_derivative,
+    **dict.fromkeys(_PLAIN_CALLS, _Interpreter.call),
+    **dict.fromkeys(_REMATS, _Interpreter.remat),
+    **dict.fromkeys(CUSTOM_DERIVATIVES, _Interpreter.custom_derivative),
     "cond": _Interpreter.cond,
     "while": _Interpreter.while_loop,
     "scan": _Interpreter.scan,

@@ -109,9 +109,8 @@ def run_on_shapes(
 def _uses(operation: Operation) -> Iterator[tuple[Weight, Layout]]:
     products = [product for product in products_in(operation) if product.weight.name]
     if len(products) == 2:  # learned latents go into a layer, and are none themselves
-        products = [
-            p for p in products if default_filter(p.weight.name, p.weight.value)
-        ] or products
+        layers = [p for p in products if default_filter(p.weight.name, p.weight.value)]
+        products = layers or products
     for product in products:
         yield product.weight, product.layout
     numbers, side, roles = operation.eqn.params.get("dimension_numbers"), 0, {}

@@ -59,9 +59,14 @@ class Product:
         """Into how many groups a convolution splits the outputs of its one matrix."""
         return self.operation.eqn.params.get("feature_group_count", 1)
 
+    @property
+    def batch_axes(self) -> Axes:
+        """The weight's axes along which it has a matrix for each group."""
+        return self._batch(self.side)
+
     def layers(self) -> Any:
         """Each group's index among the layers of `layout.to_matrices`, as an integer vector."""
-        batch = self._factors(self._batch(self.side))
+        batch = self._factors(self.batch_axes)
         places: Any = np.indices([f.size for f in batch]).reshape(len(batch), -1) if batch else []
         indices = dict(zip(self.weight.picked + batch, [*self.weight.indices, *places]))
         layers = np.zeros(math.prod(f.size for f in batch), np.int32)

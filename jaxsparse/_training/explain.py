@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse._core import options
-from jaxsparse._core.trees import PyTree, arrays, put
+from jaxsparse._core.trees import PyTree, arrays, printable, put
 from jaxsparse._products.choice import BACKENDS, Choice
 from jaxsparse._stages.masked_weights import masked_weights
 from jaxsparse._stages.sparsity import Sparsifier
@@ -31,8 +31,7 @@ class Products(list[Row]):
     def __repr__(self) -> str:
         table = [("parameter", "product", "sparsity", "reason")]
         for name, product, sparsity, reason in self:
-            shown = name if name.isprintable() else repr(name)
-            table.append((shown, product, f"{sparsity:.1%}", reason))
+            table.append((printable(name), product, f"{sparsity:.1%}", reason))
         width = max(len(row[0]) for row in table)
         return "\n".join(f"{a:{width}}  {b:7}  {c:>8}  {d}" for a, b, c, d in table)
 
@@ -70,9 +69,8 @@ def products(
     backend = options.choice("backend", backend, BACKENDS)
     masked, weights = masked_weights(sparsifier, params, opt_state), arrays(params)
     handler = SparseProducts(masked, backend)
-    jax.make_jaxpr(lambda own: interpret(function, handler, masked)(put(params, own), *args))(
-        weights
-    )
+    interpreted = interpret(function, handler, masked)
+    jax.make_jaxpr(lambda own: interpreted(put(params, own), *args))(weights)
     rows = []
     for name, entry in masked.items():
         uses = [use for use in dict.fromkeys(handler.uses) if use.name == name]

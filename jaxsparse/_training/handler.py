@@ -14,13 +14,10 @@ from jaxsparse._products import meshes
 from jaxsparse._products.choice import Case, Choice, choose
 from jaxsparse._products.product import Settings, multiply
 from jaxsparse._stages.masked_weights import MaskedWeight
-from jaxsparse._tracing.interpreter import Operation
+from jaxsparse._tracing.interpreter import CALLS, CUSTOM_DERIVATIVES, Operation
 from jaxsparse._tracing.products import Product, products_in
 from jaxsparse._tracing.weight import Weight, dense, follow
 from jaxsparse._training import operations
-
-_CALLS = ("jit", "closed_call", "remat2", "checkpoint")  # a weight is followed in, and out again
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Use(NamedTuple):
@@ -68,7 +65,7 @@ class SparseProducts:
                 other = operation.inputs[1 - product.side]
                 weights = [other] if isinstance(other, Weight) else []
         self.unmasked.update(weight.name for weight in weights)
-        if operation.name in _CUSTOM_DERIVATIVES:
+        if operation.name in CUSTOM_DERIVATIVES:
             choice = Choice(None, "it is used under a custom derivative, which runs as written")
             self.uses += [Use(weight.name, choice) for weight in weights]
             return operation.run()
@@ -95,17 +92,13 @@ class SparseProducts:
         return choose(case, self.backend)
 
     def _multiply(self, product: Product, choice: Choice) -> list[jax.Array]:
-        layout, eqn, masked = (
-            product.layout,
-            product.operation.eqn,
-            self.masked[product.weight.name],
-        )
+        layout, masked = product.layout, self.masked[product.weight.name]
         assert choice.backend is not None
         settings = Settings(
             choice.backend,
             is_transposed(layout),
             operations.types(product)[-1].dtype,
-            eqn.params["precision"],
+            product.operation.eqn.params["precision"],
             always_complete=masked.needs_whole_gradient is True,
         )
 
@@ -132,7 +125,7 @@ def _densities(plan: Plan, name: str) -> tuple[float | None, float]:
 
 def _passes_on(operation: Operation) -> bool:
     """Whether all that the operation does with a weight is to move or cast it."""
-    if operation.name in _CALLS:
+    if operation.name in CALLS:
         return True
     outputs = operation.eqn.outvars
     followed = len(outputs) == 1 and follow(operation.eqn, operation.inputs, outputs[0].aval)

@@ -33,15 +33,9 @@ def types(product: Product) -> list[Any]:
     return [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
 
 
-def _batch_axes(product: Product) -> tuple[int, ...]:
-    if product.is_convolution:
-        return ()
-    return tuple(product.operation.eqn.params["dimension_numbers"][1][product.side])
-
-
 def token_count(product: Product) -> int:
     """How many vectors each matrix multiplies."""
-    groups = math.prod(product.weight.value.shape[axis] for axis in _batch_axes(product))
+    groups = math.prod(product.weight.value.shape[axis] for axis in product.batch_axes)
     return types(product)[-1].size // max(1, groups * product.layout.size("o"))
 
 
@@ -49,7 +43,7 @@ def matrices(product: Product) -> jax.Array:
     """The weight as the operation has it, as (groups, inputs, outputs)."""
     weight, layout = product.weight, product.layout
     factors = [factor for own in weight.axes for factor in own]
-    order = [factor for axis in _batch_axes(product) for factor in weight.axes[axis]]
+    order = [factor for axis in product.batch_axes for factor in weight.axes[axis]]
     for roles in "iw", "o":
         order += sorted(factor for factor in factors if layout.letters[factor.axis] in roles)
     split = weight.value.reshape([factor.size for factor in factors])

@@ -144,9 +144,8 @@ def backward(width: int) -> Callable[..., None]:
         for token in range(tokens[0], tokens[1], width):
             _pack(x, token, width, lines[0], lines[1], inputs, 0)
             for panel in range(len(starts)):
-                _pack(
-                    dy, token, width, panel * PANEL, min(dy.shape[1], (panel + 1) * PANEL), tile, 0
-                )
+                stop = min(dy.shape[1], (panel + 1) * PANEL)
+                _pack(dy, token, width, panel * PANEL, stop, tile, 0)
                 count = 0
                 for line in range(lines[0], lines[1]):
                     at, slot = (line - lines[0]) * width, line + line // PANEL
