@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse._core.alarm import require_none
+from jaxsparse._core.layouts import Shape
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._core.sharding import with_automatic_axes
@@ -16,9 +17,10 @@ from jaxsparse._core.xla import anywhere
 from jaxsparse._masks.choose import Inputs
 from jaxsparse._masks.kept_counts import check_count_is_fixed, kept_counts, planned_counts
 from jaxsparse._numerics import mask_bits
-from jaxsparse._numerics.packing import PackedUpdate, gather, indices_of, unpack
+from jaxsparse._numerics.packing import PackedUpdate, Packing
+from jaxsparse._numerics.sharded_packing import axes_of, first_packing, sharded_as
 from jaxsparse._stages import check, resuming, stored
-from jaxsparse._stages.compact_state import CompactState
+from jaxsparse._stages.compact_state import CompactState, sharding_node
 from jaxsparse._stages.elementwise import check_optimizer, sums_over_weights
 from jaxsparse._stages.mask_updates import step_masks
 from jaxsparse._stages.optimizer_arrays import OptimizerArrays
@@ -74,16 +76,13 @@ class _Compact:
         for plan in self.sparsity.plans(state, weights).values() if bits else ():
             counts |= kept_counts(plan, weights, bits)
 
-        def pack(weights: Arrays, bits: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-            jobs = {name: (counts[name], bits[name]) for name in counts}
-            indices = map_alike(lambda count, own: indices_of(mask_bits.kept(own), count), jobs)
-            return indices, _gather(weights, indices), _gather(bits, indices)
-
-        on_any_mesh = jax.jit(functools.partial(with_automatic_axes, pack, like=0))
-        indices, packed, bits = on_any_mesh({name: weights[name] for name in bits}, bits)
+        masked = {name: weights[name] for name in bits}
+        indices, packed, bits = _first_slots(masked, bits, counts)
         if bits:
             check_optimizer(self.optimizer, params, packed, state.changes_masks)
-        shapes = stored.write_settings({name: weights[name].shape for name in bits})
+        split = tuple((name, axes) for name in sorted(bits) if (axes := axes_of(masked[name])))
+        node = type(sharding_node(split))
+        shapes = stored.write_settings({name: masked[name].shape for name in bits}, node)
         return CompactState(
             shapes if weights else params,  # see `unless_placeholder`
             state._replace(codes=stored.shaped_like(params, bits)),
@@ -95,9 +94,9 @@ class _Compact:
         weights, grads, indices = weights_of(params), arrays(updates), arrays(state.indices)
         stored.check_fit(state.dense_shapes(), weights)
         updates, inner_state = self.optimizer.update(
-            put(updates, _pack(grads, indices)),
+            put(updates, _pack(grads, state)),
             state.inner_state,
-            put(params, _pack(weights, indices)),
+            put(params, _pack(weights, state)),
             **extra,
         )
         steps = {name: step for name, step in arrays(updates).items() if name in indices}
@@ -114,9 +113,10 @@ class _Compact:
     ) -> tuple[CompactState, Arrays]:
         """Counts the step. On an update step, moves the moments and updates to new slots."""
         plans = self.sparsity.plans(state.sparsity, weights)
+        packings = state.packings()
         for plan in plans.values():
             for name, count in planned_counts(plan).items():
-                if count != steps[name].size:
+                if not packings[name].holds(count, steps[name].shape):
                     raise stored.mismatch(f"it keeps {steps[name].size} of {name!r}, not {count}")
         ok: Any = resuming.verify(plans, state) if plans else None
         params = structure.unflatten([0] * structure.num_leaves)
@@ -146,13 +146,31 @@ def _require_pruned(state: Any, weights: Arrays) -> jax.Array:
     return jax.lax.cond(anywhere(first), inspect, lambda: jnp.bool(True))
 
 
-def _gather(values: Arrays, indices: Arrays) -> Arrays:
-    return {name: gather(values[name], where) for name, where in indices.items()}
+def _first_slots(weights: Arrays, bits: Arrays, counts: dict[str, int]) -> tuple[Arrays, ...]:
+    """The indices, the weights and the mask bits of the kept entries."""
+    packings = {name: first_packing(weight) for name, weight in weights.items()}
+    slots = {name: packings[name].slots(count) for name, count in counts.items()}
+
+    def find(static: tuple[Packing, Shape], bits: jax.Array) -> jax.Array:
+        packing, shape = static
+        return packing.indices_of(mask_bits.kept(bits), shape)
+
+    def pack(weights: Arrays, bits: Arrays) -> tuple[Arrays, ...]:
+        indices = map_alike(find, {n: ((packings[n], slots[n]), bits[n]) for n in slots})
+        return indices, _gather(packings, weights, indices), _gather(packings, bits, indices)
+
+    like = {n: sharded_as(packings[n].spec, slots[n], weights[n]) for n in slots}
+    return jax.jit(functools.partial(with_automatic_axes, pack, like=(like,) * 3))(weights, bits)
+
+
+def _gather(packings: dict[str, Packing], values: Arrays, indices: Arrays) -> Arrays:
+    return {name: packings[name].gather(values[name], own) for name, own in indices.items()}
 
 
 @jax.jit
-def _pack(values: Arrays, indices: Arrays) -> Arrays:
-    return with_automatic_axes(_gather, values, indices, like=indices)
+def _pack(values: Arrays, state: CompactState) -> Arrays:
+    gather, indices = functools.partial(_gather, state.packings()), arrays(state.indices)
+    return with_automatic_axes(gather, values, indices, like=indices)
 
 
 class _Slots(NamedTuple):
@@ -162,27 +180,32 @@ class _Slots(NamedTuple):
     bits: jax.Array
     sources: jax.Array  # each entry's old slot
 
-    def move(self, values: jax.Array) -> jax.Array:
-        """Packed values in their new slots, with zeros for the newly grown."""
-        return jnp.where(mask_bits.changed(self.bits), 0, values.ravel()[self.sources])
+    def move(self, packing: Packing, values: jax.Array) -> jax.Array:
+        """Packed values in their new slots, with zeros for the newly grown and in spare slots."""
+        stays = mask_bits.kept_throughout(self.bits, True)
+        return jnp.where(stays, packing.reorder(values, self.sources), 0)
 
 
-def _new_slots(bits: jax.Array, old: jax.Array) -> _Slots:
-    new = indices_of(mask_bits.kept(bits), old.size)
-    old_slots = unpack(bits.shape, old, jnp.arange(old.size, dtype=jnp.int32))
-    return _Slots(new, gather(bits, new), gather(old_slots, new))
+def _new_slots(packing: Packing, job: tuple[jax.Array, jax.Array]) -> _Slots:
+    bits, old = job
+    new = packing.indices_of(mask_bits.kept(bits), old.shape)
+    old_slots = packing.unpack(old, jnp.arange(old.size, dtype=jnp.int32).reshape(old.shape))
+    return _Slots(new, packing.gather(bits, new), packing.gather(old_slots, new))
 
 
 def _repack(state: Any, steps: Arrays, bits: Arrays, weights: Arrays) -> tuple[Any, Arrays]:
-    old = arrays(state.indices)
-    jobs = {name: (None, (bits[name], old[name])) for name in old}
-    slots = map_alike(lambda _, job: _new_slots(*job), jobs)
+    old, packings = arrays(state.indices), state.packings()
+    slots = map_alike(_new_slots, {name: (packings[name], (bits[name], old[name])) for name in old})
+
+    def move(name: str, values: jax.Array) -> jax.Array:
+        return slots[name].move(packings[name], values)
+
     inner = OptimizerArrays(state.inner_state, weights)
     moments = {i: slot for i, slot in inner.others() if slot.is_entrywise(old)}
-    moved = {i: slots[str(slot.name)].move(slot.value) for i, slot in moments.items()}
+    moved = {i: move(str(slot.name), slot.value) for i, slot in moments.items()}
     codes = put(state.sparsity.codes, {name: own.bits for name, own in slots.items()})
     indices = put(state.indices, {name: own.indices for name, own in slots.items()})
     state = CompactState(
         state.shapes, state.sparsity._replace(codes=codes), indices, inner.rebuilt(moved)
     )
-    return state, {name: slots[name].move(step) for name, step in steps.items()}
+    return state, {name: move(name, step) for name, step in steps.items()}

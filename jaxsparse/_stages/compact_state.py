@@ -1,5 +1,6 @@
 """The state of `compact`, and how its packed updates reach the weights."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,9 +8,27 @@ import optax
 
 from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import Arrays, PyTree, arrays
-from jaxsparse._numerics.packing import PackedUpdate, add_at, unpack
+from jaxsparse._numerics.packing import PackedUpdate, Packing
+from jaxsparse._numerics.sharded_packing import Axes, packing_of
 from jaxsparse._stages.sparsity_state import MaskedState, masks_are_new
 from jaxsparse._stages.stored import Settings, read_settings
+
+
+@functools.cache
+def sharding_node(axes: tuple[tuple[str, Axes], ...]) -> optax.MaskedNode:
+    """The empty node under `shapes`, whose type says how each named weight is split.
+
+    A trace does not show automatic axes, so `init` notes them. Checkpoint libraries do not record
+    the type, and so a restored state takes that of its target, on whichever mesh that is.
+    """
+
+    class Sharded(optax.MaskedNode):
+        weight_axes = axes
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return sharding_node, (axes,)
+
+    return Sharded() if axes else optax.MaskedNode()
 
 
 class _Fields(NamedTuple):
@@ -40,6 +59,13 @@ class CompactState(_Fields, MaskedState):  # type: ignore[misc]
         shapes = read_settings(self.shapes) if self.taken() else {}
         return {name: jax.ShapeDtypeStruct(tuple(shape), bool) for name, shape in shapes.items()}
 
+    def packings(self) -> dict[str, Packing]:
+        """How each masked parameter is packed."""
+        indices, shapes = arrays(self.indices), self.dense_shapes()
+        node = next(iter(self.shapes.values())) if shapes else None
+        axes = dict(getattr(node, "weight_axes", ()))
+        return {n: packing_of(shapes[n].shape, own, axes.get(n, ())) for n, own in indices.items()}
+
     def bits(self) -> Arrays:
         return self._unpack(self.taken())
 
@@ -48,10 +74,12 @@ class CompactState(_Fields, MaskedState):  # type: ignore[misc]
 
     def apply_alone(self, weights: Arrays, updates: dict[str, Any]) -> Arrays:
         """Touches only the kept weights, except on the first step and on update steps."""
-        indices, packed = arrays(self.indices), self._packed(updates)
-        if not packed or mesh_of(weights) is not None:  # a flat scatter would reshard a weight
+        indices, packings, packed = arrays(self.indices), self.packings(), self._packed(updates)
+        if mesh_of(weights) is not None:  # a flat scatter would reshard a weight
+            packed = {name: step for name, step in packed.items() if packings[name].shards > 1}
+        if not packed:
             return {}
-        moved = {name: add_at(weights[name], indices[name], step) for name, step in packed.items()}
+        moved = {n: packings[n].add_at(weights[n], indices[n], step) for n, step in packed.items()}
 
         def prune(moved: Arrays) -> Arrays:
             masks = self.constraints(weights)
@@ -64,5 +92,5 @@ class CompactState(_Fields, MaskedState):  # type: ignore[misc]
         return {name: step.values for name, step in own.items() if isinstance(step, PackedUpdate)}
 
     def _unpack(self, values: Arrays) -> Arrays:
-        indices, shapes = arrays(self.indices), self.dense_shapes()
-        return {n: unpack(shapes[n].shape, indices[n], packed) for n, packed in values.items()}
+        indices, packings = arrays(self.indices), self.packings()
+        return {name: packings[name].unpack(indices[name], own) for name, own in values.items()}

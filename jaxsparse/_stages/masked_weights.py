@@ -18,7 +18,6 @@ class MaskedWeight(NamedTuple):
 
     plan: Plan
     mask: jax.Array
-    indices: jax.Array | None  # under `compact`: the sorted flat indices of the kept weights
     needs_whole_gradient: Any  # a Python bool, unless it depends on the step
 
 
@@ -39,13 +38,13 @@ def masked_weights(
             continue
         if plans is None:
             continue
-        masks, indices = state.masks(), arrays(getattr(state, "indices", None))
+        masks = state.masks()
         found: dict[str, MaskedWeight] = {}
         for plan in plans.values():
             traits, rule = traits_of(plan, weights), plan.rule
             whole: Any = rule.algorithm.straight_through or traits.tracks_gradients
             if traits.ranks_gradients and not whole:
                 whole = rule.updates.due(optax.safe_increment(state.sparsity.step))
-            found |= {n: MaskedWeight(plan, masks[n], indices.get(n), whole) for n in plan.names}
+            found |= {n: MaskedWeight(plan, masks[n], whole) for n in plan.names}
         return found
     raise errors[0] if errors else ValueError("opt_state holds no masks. Chain sparsify in tx.")

@@ -62,7 +62,7 @@ def test_a_mesh_gives_the_one_device_result(layout, axes, kind):
     chex.assert_trees_all_equal(masks(history[-1][1]), masks(expected_state))
     chex.assert_trees_all_close(jax.device_get(history[-1][0]), expected, atol=1e-6)
     for params, state in history[0], history[-1]:
-        kept = {} if kind == "compact" else jaxsparse.masks(state)
+        kept = jaxsparse.masks(state)
         for name, own in where.items():
             for leaf in params[name]["kernel"], kept.get(f"{name}.kernel", params[name]["kernel"]):
                 assert leaf.sharding.is_equivalent_to(own["kernel"], 2)
@@ -211,7 +211,7 @@ def test_resuming_on_another_mesh(kind, tmp_path):
     assert_same_bits(carry[0], on_one_device(kind)[0])
 
 
-@each(among=[kind for kind in TABLE if kind != "compact"])
+@each()
 def test_two_processes(kind):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
