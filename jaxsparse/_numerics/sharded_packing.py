@@ -92,9 +92,10 @@ class ShardedPacking(Packing):
         return slots == self._in_rows(count, slots[0])
 
     def _in_rows(self, count: int, rows: int) -> Shape:
-        *leading, length = rows, *super().slots(-(-count // rows))[1:]
-        # Moments in the very shape of their weight would be taken for dense ones.
-        return (*leading, length + ((*leading, length) == self.shape))
+        leading, length = (rows,) + (1,) * (len(self.shape) - 2), max(-(-count // rows), 1)
+        if (*leading, length) == self.shape:  # such moments would be taken for dense ones
+            length += 1
+        return (*leading, length)
 
     def indices_of(self, mask: jax.Array, slots: Shape) -> jax.Array:
         size, total = mask.size, math.prod(slots)
@@ -136,7 +137,9 @@ class ShardedPacking(Packing):
         return with_automatic_axes(write, indices, values, like=like)
 
     def reorder(self, values: jax.Array, sources: jax.Array) -> jax.Array:
-        return self._by_rows(super().reorder(values, sources))
+        # By the ring too. With a plain gather, each device holds scratch for all the moments.
+        rows = ShardedPacking((values.size,), (sum(self.axes, ()),), (self.shards,))
+        return rows.gather(values, sources)
 
     def _write(
         self, write: Callable[..., Any], dense: jax.Array, indices: jax.Array, values: jax.Array

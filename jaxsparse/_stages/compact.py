@@ -18,7 +18,7 @@ from jaxsparse._masks.choose import Inputs
 from jaxsparse._masks.kept_counts import check_count_is_fixed, kept_counts, planned_counts
 from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.packing import PackedUpdate, Packing
-from jaxsparse._numerics.sharded_packing import axes_of, first_packing, sharded_as
+from jaxsparse._numerics.sharded_packing import ShardedPacking, axes_of, first_packing, sharded_as
 from jaxsparse._stages import check, resuming, stored
 from jaxsparse._stages.compact_state import CompactState, sharding_node
 from jaxsparse._stages.elementwise import check_optimizer, sums_over_weights
@@ -117,7 +117,9 @@ class _Compact:
         for plan in plans.values():
             for name, count in planned_counts(plan).items():
                 if not packings[name].holds(count, steps[name].shape):
-                    raise stored.mismatch(f"it keeps {steps[name].size} of {name!r}, not {count}")
+                    bound = "up to " if isinstance(packings[name], ShardedPacking) else ""
+                    kept = f"{bound}{steps[name].size}"
+                    raise stored.mismatch(f"it keeps {kept} of {name!r}, not {count}")
         ok: Any = resuming.verify(plans, state) if plans else None
         params = structure.unflatten([0] * structure.num_leaves)
         if plans and sums_over_weights(self.optimizer, params, weights):

@@ -30,6 +30,7 @@ PLACES = {
     "replicated": ((8, 1), P()),
 }
 SPLIT = [place for place in PLACES if place != "replicated"]
+CORNERS = {"first": np.s_[:12, :10], "last": np.s_[-12:, -10:], "empty": np.s_[:0]}
 AXES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 START = {"kernel": normal((24, 40))}
 RIGL = rigl(0.9, {"freq": 2}, 0.6)
@@ -114,14 +115,30 @@ def test_state_stays_sharded_as_rigl_drifts_into_one_shard(place, axes, entrance
 
 
 @sweep("place", SPLIT, "rows")
-@sweep("corner", [0, -1], -1)
+@sweep("corner", CORNERS, "last")
 def test_a_mask_that_lies_in_one_shard(corner, place):
     mask = np.zeros((96, 80), bool)
-    mask[(slice(-12, None), slice(-10, None)) if corner else (slice(12), slice(10))] = True
+    mask[CORNERS[corner]] = True
     sparsifier, start = static(init_method={"kernel": mask}), {"kernel": normal(mask.shape)}
     expected = run(optax.chain(sparsifier, OPTIMIZER), start, 2, start_sparse=False)
     actual = run(compact(sparsifier, OPTIMIZER), put(start, place), 2, start_sparse=False)
     assert_equal_runs(actual[-1], expected[-1])
+
+
+def test_an_even_mask_lies_on_the_devices_of_its_weights():
+    """Any order of slots gives the right weights, but another would take more rounds."""
+    params = put({"kernel": normal((64, 80))}, "columns")
+    indices = compact(static(pattern="2:4"), OPTIMIZER).init(params).indices["kernel"]
+    for own, weight in zip(indices.addressable_shards, params["kernel"].addressable_shards):
+        assert np.isin(own.data, np.arange(64 * 80).reshape(64, 80)[weight.index]).all()
+
+
+def test_a_surplus_lies_on_the_next_device():
+    mask = np.arange(80) < np.array([33, 31, 30, 34, 32, 29, 32, 35])[:, None]
+    tx = compact(static(init_method={"kernel": mask}), OPTIMIZER)
+    indices = np.asarray(tx.init(put({"kernel": normal((8, 80))}, "rows")).indices["kernel"])
+    distances = (np.arange(8)[:, None] - indices.reshape(8, -1) // 80) % 8
+    assert distances.max() == 1
 
 
 def test_moments_never_have_the_shape_of_their_weight():
