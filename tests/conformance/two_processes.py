@@ -42,7 +42,8 @@ if __name__ == "__main__":
         np.testing.assert_array_equal(mask, jaxsparse.masks(expected_state)[name])
 
     step = jax.jit(stepper(tx, "bare"))
-    _, state = jax.block_until_ready(step(params, state, params))
+    if kind != "compact":  # whose very first bare step is refused
+        _, state = jax.block_until_ready(step(params, state, params))
     with pytest.raises(Exception, match=r"jaxsparse\.enforce"):
         jax.block_until_ready(step(spread(like(start, 9)), state, params))
     print("equal, and loud", flush=True)
