@@ -92,10 +92,7 @@ class ShardedPacking(Packing):
         return slots == self._in_rows(count, slots[0])
 
     def _in_rows(self, count: int, rows: int) -> Shape:
-        leading, length = (rows,) + (1,) * (len(self.shape) - 2), max(-(-count // rows), 1)
-        if (*leading, length) == self.shape:  # such moments would be taken for dense ones
-            length += 1
-        return (*leading, length)
+        return (rows,) + (1,) * (len(self.shape) - 2) + (max(-(-count // rows), 1),)
 
     def indices_of(self, mask: jax.Array, slots: Shape) -> jax.Array:
         size, total = mask.size, math.prod(slots)

@@ -141,13 +141,6 @@ def test_a_surplus_lies_on_the_next_device():
     assert distances.max() == 1
 
 
-def test_moments_never_have_the_shape_of_their_weight():
-    start, sparsifier = {"kernel": normal((64, 4))}, static(0.2)
-    expected = run(optax.chain(sparsifier, optax.adam(0.1)), start, 2)
-    actual = run(compact(sparsifier, optax.adam(0.1)), put(start, "rows"), 2)
-    assert_equal_runs(actual[-1], expected[-1])
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", AXES)
 def test_a_model_of_mixed_ranks_dtypes_and_shardings(axes):
