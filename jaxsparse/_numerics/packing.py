@@ -6,9 +6,10 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsparse._core.layouts import Shape
+from jaxsparse._core.sharding import mesh_of
 
 
 class PackedUpdate(NamedTuple):
@@ -55,7 +56,8 @@ class Packing:
 
     def indices_of(self, mask: jax.Array, slots: Shape) -> jax.Array:
         """The flat indices of the True entries."""
-        flat, count = mask.ravel(), math.prod(slots)
+        # XLA's cumsum along a sharded axis takes time that grows with the square of its length.
+        flat, count = self._placed(mask.ravel()), math.prod(slots)
         targets = jnp.where(flat, jnp.cumsum(flat, dtype=jnp.int32) - 1, count)
         indices = jnp.zeros(count, jnp.int32).at[targets]
         return indices.set(jnp.arange(flat.size, dtype=jnp.int32), mode="drop").reshape(slots)
@@ -84,3 +86,10 @@ class Packing:
     def reorder(self, values: jax.Array, sources: jax.Array) -> jax.Array:
         """Packed `values`, each taken from the slot that `sources` names."""
         return values.ravel()[sources]
+
+    def _placed(self, rows: jax.Array) -> jax.Array:
+        """`rows`, sharded as the packed arrays are."""
+        mesh = mesh_of(rows)
+        if mesh is None or mesh.are_all_axes_manual:
+            return rows
+        return jax.lax.with_sharding_constraint(rows, NamedSharding(mesh, self.spec))

@@ -83,7 +83,7 @@ class ShardedPacking(Packing):
 
     @property
     def spec(self) -> PartitionSpec:
-        return PartitionSpec(sum(self.axes, ()) or None)
+        return PartitionSpec(sum(self.axes, ())) if self.shards > 1 else PartitionSpec()
 
     def slots(self, count: int) -> Shape:
         return self._in_rows(count, math.lcm(self.shards, _ROWS))
@@ -106,7 +106,7 @@ class ShardedPacking(Packing):
         flat = self._split(jnp.arange(size, dtype=jnp.int32).reshape(self.shape))
         # Devices can each add their part and sum the results. To set, they would gather it all.
         found = jnp.zeros(total, jnp.int32).at[targets].add(flat - size, mode="drop")
-        return self._by_rows((found + size).reshape(slots))
+        return self._placed((found + size).reshape(slots))
 
     @_once_per_shape
     def gather(self, dense: jax.Array, indices: jax.Array) -> jax.Array:
@@ -142,7 +142,7 @@ class ShardedPacking(Packing):
         self, write: Callable[..., Any], dense: jax.Array, indices: jax.Array, values: jax.Array
     ) -> jax.Array:
         def visit(shards: jax.Array, places: jax.Array, values: jax.Array) -> tuple[Any, Any]:
-            return self._by_rows(jax.vmap(write)(shards, places, values)), values
+            return self._placed(jax.vmap(write)(shards, places, values)), values
 
         shards, _, _ = self._travel(visit, self._split(dense), indices, values)
         cut, order = self._cut
@@ -158,7 +158,7 @@ class ShardedPacking(Packing):
         elsewhere. Returns `carry`, the `values` at the last stop, and how far they have come.
         """
         size, ring = math.prod(self.shape), jnp.arange(self.shards, dtype=jnp.int32)[:, None]
-        indices, values = (self._by_rows(x.reshape(self.shards, -1)) for x in (indices, values))
+        indices, values = (self._placed(x.reshape(self.shards, -1)) for x in (indices, values))
         (cut, order), (length,) = self._cut, self._shard.shape
         coordinates = jnp.unravel_index(indices, cut)
         positions = jnp.ravel_multi_index(
@@ -190,16 +190,10 @@ class ShardedPacking(Packing):
     def _split(self, dense: jax.Array) -> jax.Array:
         """A row for each shard. On the weight's own mesh, this moves nothing."""
         cut, order = self._cut
-        return self._by_rows(dense.reshape(cut).transpose(order).reshape(self.shards, -1))
+        return self._placed(dense.reshape(cut).transpose(order).reshape(self.shards, -1))
 
     def _roll(self, rows: jax.Array, shift: int) -> jax.Array:
-        return self._by_rows(jnp.roll(rows, shift, 0))
-
-    def _by_rows(self, rows: jax.Array) -> jax.Array:
-        mesh = mesh_of(rows)
-        if mesh is None or self.shards == 1:
-            return rows
-        return jax.lax.with_sharding_constraint(rows, NamedSharding(mesh, self.spec))
+        return self._placed(jnp.roll(rows, shift, 0))
 
 
 def sharded_as(spec: PartitionSpec, shape: Shape, beside: jax.Array) -> Any:

@@ -234,6 +234,13 @@ def test_init_under_jit_sees_explicit_axes_alone(axes):
 
 
 @pytest.mark.slow
+def test_a_replicated_state_sums_no_mask_across_shards():
+    """XLA would give each entry a window over the whole mask, which takes quadratic time."""
+    program = jax.jit(TX.init).lower(put(START, "rows")).compile().as_text()
+    assert "reduce-window" in program and f"window={{size={START['kernel'].size}" not in program
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", AXES)
 def test_value_and_grad_gathers_no_mask(axes):
     params = put(START, "columns", axes)
