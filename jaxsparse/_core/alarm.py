@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -36,6 +36,17 @@ def require_none(
         lambda: _alarm.bind(flags, mesh=mesh_of(flags), **options),
         lambda: jnp.bool(True),
     )
+
+
+def require_none_when(
+    due: jax.Array, faults: Callable[[], Mapping[str, jax.Array]], message: str, spare_cache: bool
+) -> jax.Array:
+    """`require_none`, for faults that cost too much to look for on every step."""
+
+    def inspect() -> jax.Array:
+        return require_none(faults(), message, spare_cache, when=due)
+
+    return jax.lax.cond(anywhere(due), inspect, lambda: jnp.bool(True))
 
 
 def _raise(flags: Iterable[Any], names: tuple[str, ...], message: str) -> Any:

@@ -20,12 +20,12 @@ from jaxsparse._core.layouts import Shape
 from jaxsparse._core.sharding import mesh_of, with_automatic_axes
 from jaxsparse._numerics.packing import Packing
 
-Axes = tuple[tuple[str, ...], ...]  # for each axis of a weight, the mesh axes that split it
+MeshAxes = tuple[tuple[str, ...], ...]  # for each axis of a weight, the mesh axes that split it
 
 _ROWS = 64  # meshes whose sizes divide it give one packed shape, and so share their checkpoints
 
 
-def axes_of(weight: Any) -> Axes:
+def axes_of(weight: Any) -> MeshAxes:
     """How a weight is split, or () if it is not. A tracer shows its explicit axes alone."""
     is_concrete = not isinstance(weight, jax.core.Tracer)
     sharding = getattr(weight if is_concrete else jax.typeof(weight), "sharding", None)
@@ -43,7 +43,7 @@ def first_packing(weight: Any) -> Packing:
     return ShardedPacking.on(mesh, weight.shape, axes) if mesh and axes else Packing(weight.shape)
 
 
-def packing_of(shape: Shape, indices: jax.Array, axes: Axes) -> Packing:
+def packing_of(shape: Shape, indices: jax.Array, axes: MeshAxes) -> Packing:
     """The packing that stored `indices` have. It splits along `axes` if their mesh allows that."""
     if indices.ndim < 2 or len(indices) == 1:
         return Packing(shape)
@@ -69,11 +69,11 @@ _once_per_shape = functools.partial(jax.jit, static_argnums=0)
 class ShardedPacking(Packing):
     """Slots in several rows. A spare one has the weight's size as its index, and reads zero."""
 
-    axes: Axes
+    axes: MeshAxes
     parts: Shape  # into how many each axis of the weight is split
 
     @classmethod
-    def on(cls, mesh: AbstractMesh, shape: Shape, axes: Axes) -> "ShardedPacking":
+    def on(cls, mesh: AbstractMesh, shape: Shape, axes: MeshAxes) -> "ShardedPacking":
         """For a weight that is split along `axes` of `mesh`."""
         return cls(shape, axes, tuple(math.prod(mesh.shape[name] for name in own) for own in axes))
 

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse._core.alarm import require_none
+from jaxsparse._core.alarm import require_none_when
 from jaxsparse._core.layouts import Shape
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._core.sharding import with_automatic_axes
 from jaxsparse._core.trees import Arrays, PyTree, arrays, put
-from jaxsparse._core.xla import anywhere
 from jaxsparse._masks.kept_counts import check_count_is_fixed, kept_counts, planned_counts
 from jaxsparse._masks.layers import Inputs
 from jaxsparse._numerics import mask_bits
@@ -123,7 +122,8 @@ class _Compact:
         ok: Any = resuming.verify(plans, state) if plans else None
         params = structure.unflatten([0] * structure.num_leaves)
         if plans and sums_over_weights(self.optimizer, params, weights):
-            ok &= _require_pruned(state, weights)
+            first, faults = state.sparsity.step == 0, functools.partial(state.faults, weights)
+            ok &= require_none_when(first, faults, _NOT_PRUNED_YET, state.is_enforced)
 
         def read(carry: tuple[Any, Arrays]) -> Arrays:
             return carry[0].bits()
@@ -137,15 +137,6 @@ class _Compact:
         )
         state = state._replace(sparsity=sparsity._replace(codes=state.sparsity.codes))
         return state, check.poisoned(steps, ok)
-
-
-def _require_pruned(state: Any, weights: Arrays) -> jax.Array:
-    first = state.sparsity.step == 0
-
-    def inspect() -> jax.Array:
-        return require_none(state.faults(weights), _NOT_PRUNED_YET, state.is_enforced, first)
-
-    return jax.lax.cond(anywhere(first), inspect, lambda: jnp.bool(True))
 
 
 def _first_slots(weights: Arrays, bits: Arrays, counts: dict[str, int]) -> tuple[Arrays, ...]:

@@ -9,13 +9,13 @@ import optax
 from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import Arrays, PyTree, arrays
 from jaxsparse._numerics.packing import PackedUpdate, Packing
-from jaxsparse._numerics.sharded_packing import Axes, packing_of
+from jaxsparse._numerics.sharded_packing import MeshAxes, packing_of
 from jaxsparse._stages.sparsity_state import MaskedState, masks_are_new
 from jaxsparse._stages.stored import Settings, read_settings
 
 
 @functools.cache
-def sharding_node(axes: tuple[tuple[str, Axes], ...]) -> optax.MaskedNode:
+def sharding_node(axes: tuple[tuple[str, MeshAxes], ...]) -> optax.MaskedNode:
     """The empty node under `shapes`, whose type says how each named weight is split.
 
     A trace does not show automatic axes, so `init` notes them. Checkpoint libraries do not record

@@ -4,16 +4,14 @@ The names and options that a state was made for are checked while tracing. Level
 rule of each parameter are values, so they are checked as the program runs.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxsparse._core.alarm import require_none
+from jaxsparse._core.alarm import require_none, require_none_when
 from jaxsparse._core.reductions import total
 from jaxsparse._core.trees import Arrays
-from jaxsparse._core.xla import anywhere
 from jaxsparse._masks.plan import Plan, Plans
 from jaxsparse._masks.validation import misfits
 from jaxsparse._numerics.hashing import checksum
@@ -51,21 +49,19 @@ def changed_scalars(plans: Plans, state: Any) -> Arrays:
 
 def verify(plans: Plans, state: Any) -> jax.Array:
     """Raises as the program runs, and returns whether all is well."""
-    sparsity = state.sparsity
-    require = functools.partial(require_none, spare_cache=state.is_enforced)
+    sparsity, spare_cache = state.sparsity, state.is_enforced
 
     def now_and_then(due: jax.Array, faults: Any, chosen: list[Plan], message: str) -> Any:
-        def inspect() -> jax.Array:
+        def of_all() -> Arrays:
             masks = state.masks()
-            found = {k: flag for plan in chosen for k, flag in faults(plan, masks).items()}
-            return require(found, message, when=due)
+            return {words: flag for plan in chosen for words, flag in faults(plan, masks).items()}
 
-        return jax.lax.cond(anywhere(due), inspect, lambda: jnp.bool(True)) if chosen else True
+        return require_none_when(due, of_all, message, spare_cache) if chosen else True
 
     given = [plan for plan in plans.values() if plan.rule.start_is_given]
     fixed = [plan for plan in given if plan.rule.ignores_level and plan.rule.start != "from_zeros"]
     return (
-        require(changed_scalars(plans, sparsity), MISMATCH)
+        require_none(changed_scalars(plans, sparsity), MISMATCH, spare_cache)
         & now_and_then(sparsity.step % _PERIOD == 0, _other_masks, fixed, MISMATCH)
         & now_and_then(sparsity.step == 0, _unusable_first_masks, given, FIRST_MASKS)
     )

@@ -6,6 +6,7 @@ import pickle
 import re
 
 import chex
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from helpers import ENTRANCES, like, masks, normal, run, stepper, sweep
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_checkpoints import through_flax, through_orbax
+from test_checkpoints import DATA, through_flax, through_orbax
 
 import jaxsparse
 from jaxsparse import compact, rigl, static
@@ -208,6 +209,16 @@ def test_orbax_restores_onto_another_mesh_and_stays_sharded(axes, tmp_path):
 )
 def test_a_state_of_either_shape_resumes_anywhere(library, first, second, axes, tmp_path):
     assert_resumes(library, first, second, tmp_path, axes)
+
+
+@sweep("library", ["flax", "pickle"], "pickle")
+def test_a_stored_state_of_format_2_still_resumes(library):
+    def read(_, target, __):
+        if library == "pickle":
+            return pickle.loads((DATA / "sharded_v2.pickle").read_bytes())
+        return flax.serialization.from_bytes(target, (DATA / "sharded_v2.msgpack").read_bytes())
+
+    assert_resumes(read, None, None, None)
 
 
 def test_a_pickle_and_tree_map_params_keep_the_structure():
