@@ -13,8 +13,9 @@ from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._masks.layers import Clock
 from jaxsparse._masks.plan import Terms
 from jaxsparse._numerics.counts import remaining
+from jaxsparse._numerics.groups import count, count_both
 from jaxsparse._numerics.patterns import UNSTRUCTURED, Grid
-from jaxsparse._numerics.topk import count, count_both, order_keys, top
+from jaxsparse._numerics.topk import order_keys, top
 
 Many = Sequence[jax.Array]
 

@@ -80,6 +80,14 @@ def test_the_unstructured_update_gathers_nothing(axes, kind):
     assert "all-reduce" in program and "all-gather" not in program and "all-to-all" not in program
 
 
+def test_a_large_weight_is_not_sampled_on_a_mesh_that_tracing_cannot_see():
+    scores = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+    where = NamedSharding(jax.make_mesh((8,), ("x",), (AxisType.Auto,)), P(None, "x"))
+    select = jax.jit(lambda scores: jaxsparse.topk_mask(scores, 1000), in_shardings=where)
+    program = select.lower(scores).compile().as_text()
+    assert "all-reduce" in program and not re.search("all-gather|all-to-all", program)
+
+
 @AXES
 def test_repeated_blocks_share_a_program_and_keep_their_sharding(axes):
     tx, blocks = TABLE["rigl"](SGD), [like(model(), i) for i in range(3)]

@@ -44,6 +44,15 @@ def test_integers_match_numpy(dtype):
             assert_top(jnp.asarray(values), k)
 
 
+@sweep("dtype", ["float32", "bfloat16"], "float32")
+def test_a_misleading_sample_of_a_large_array_does_no_harm(dtype):
+    values = np.random.default_rng(4).normal(size=2**19 + 5)
+    is_sampled = np.arange(values.size) // 64 % 31 == 0
+    for odd_ones in values, -100, 100, np.nan:
+        for k in 1, 5000, values.size - 3:
+            assert_top(jnp.asarray(np.where(is_sampled, odd_ones, values), dtype), k)
+
+
 def test_float64_keeps_its_precision():
     with enable_x64(True):
         assert_top(1 + 1e-15 * jnp.asarray(np.random.default_rng(2).permutation(500)), 123)
