@@ -52,18 +52,26 @@ def reduce_together(
     return lax.cond(on_one_device(), at_once, in_turn)
 
 
-@functools.partial(jax.jit, static_argnames="over")
-def total(term: jax.Array, over: Axes | None = None) -> jax.Array:
-    """The sum of integers in their own type, or whether any of some booleans is set."""
-    op, zero = lax.bitwise_or if term.dtype == bool else lax.add, term.dtype.type(0)
-    axes = tuple(range(term.ndim)) if over is None else over
+def total(integers: jax.Array, over: Axes | None = None) -> jax.Array:
+    """Their sum, in their own type."""
+    return _reduce_alone(integers, lax.add, over)
+
+
+def any_of(flags: jax.Array, over: Axes | None = None) -> jax.Array:
+    """Whether any is set."""
+    return _reduce_alone(flags, lax.bitwise_or, over)
+
+
+@functools.partial(jax.jit, static_argnames=("op", "over"))
+def _reduce_alone(term: jax.Array, op: Merge, over: Axes | None) -> jax.Array:
+    zero, axes = term.dtype.type(0), tuple(range(term.ndim)) if over is None else over
 
     def crosswise(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
-        """Two equal sums that read each other, so that the compiler can drop neither."""
+        """Two equal reductions that read each other, so that the compiler can drop neither."""
         return [op(a[0], b[1]), op(a[1], b[0])]
 
     return lax.cond(
         on_one_device(),
         lambda: lax.reduce([term, term], [zero, zero], crosswise, axes)[0],
-        lambda: term.any(axes) if term.dtype == bool else term.sum(axes, term.dtype),
+        lambda: lax.reduce(term, zero, op, axes),
     )

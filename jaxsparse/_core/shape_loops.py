@@ -59,7 +59,8 @@ def _loop(function: Callable[[PyTree], PyTree], jobs: list[PyTree]) -> list[PyTr
     if len(jobs) == 1:
         return [function(jax.tree.map(_loaded, jobs[0]))]
     size = -(-len(jobs) // _MOST_BATCHES)
-    batches = np.arange(len(jobs) + -len(jobs) % size).clip(max=len(jobs) - 1).reshape(-1, size)
+    # The last job is repeated to fill its batch.
+    batches = np.pad(np.arange(len(jobs)), (0, -len(jobs) % size), "edge").reshape(-1, size)
 
     # A column has one leaf of every job. Only arrays that differ need to pass through the switch.
     columns = dict(enumerate(zip(*map(jax.tree.leaves, jobs))))

@@ -43,15 +43,19 @@ def after(first: jax.Array, value: jax.Array) -> jax.Array:
     return jnp.where(always, value, jnp.zeros_like(value))
 
 
+@jax.custom_jvp
 @jax.jit
 def zero_unless(keep: jax.Array, value: jax.Array) -> jax.Array:
     """`jnp.where(keep, value, 0)`, for a `value` that comes straight from memory.
 
     LLVM would load the kept entries alone, and on JAX 0.7 such a masked load makes a whole Adam
-    step a fifth slower. A condition that reads `value` needs them all.
+    step a fifth slower. A condition that reads `value` needs them all. It lets -0.0 through.
     """
     return jnp.where(keep | (value == 0), value, 0)
 
+
+# A zero that gets through must not take its tangent along.
+zero_unless.defjvps(None, lambda tangent, _, keep, __: jnp.where(keep, tangent, 0))
 
 _one_device = Primitive("jaxsparse_one_device")
 _one_device.def_impl(lambda: np.True_)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxsparse._core.layouts import Layout, untransposed
 from jaxsparse._core.options import OptionError
-from jaxsparse._core.reductions import total
+from jaxsparse._core.reductions import any_of
 from jaxsparse._core.schedules import Scalar
 from jaxsparse._core.trees import Arrays
 from jaxsparse._masks import scores
@@ -73,7 +73,7 @@ def _from_zeros(plan: Plan, weights: Arrays, ranked: Arrays) -> Arrays:
         nonzero = weights[name] != 0
         layer_axes = layout.axes("iowe")[: nonzero.ndim]
         untrained = mask_bits.kept(ranked[name]) if name in ranked else True
-        is_trained = jnp.expand_dims(total(nonzero, layer_axes), layer_axes)
+        is_trained = jnp.expand_dims(any_of(nonzero, layer_axes), layer_axes)
         masks[name] = jnp.where(is_trained, nonzero, untrained)
     return masks
 

@@ -28,6 +28,11 @@ class Clock(NamedTuple):
     due: Any = True
     follows_update: Any = False
 
+    @property
+    def is_first(self) -> bool:
+        """Whether these are the masks of `init`."""
+        return self.last_level is None
+
 
 class Inputs(NamedTuple):
     """The arrays that masks are chosen from, each by the name of its parameter."""
@@ -52,7 +57,7 @@ class Entries(NamedTuple):
 class Job(NamedTuple):
     """All that one parameter's next mask depends on."""
 
-    entries: Any
+    entries: Any  # `Entries`, or for `map_alike` a function that makes them
     clock: Clock
     name: Any  # as a word
     target: Any  # how many units each ranked group keeps

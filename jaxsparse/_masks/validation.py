@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxsparse._core.filters import require_floating
 from jaxsparse._core.options import OptionError
-from jaxsparse._core.reductions import total
+from jaxsparse._core.reductions import any_of
 from jaxsparse._core.trees import Arrays, listing
 from jaxsparse._masks.plan import Plan
 from jaxsparse._masks.traits import traits_of
@@ -67,7 +67,7 @@ def misfits(plan: Plan, masks: Arrays) -> Arrays:
         mask, units = masks[name], grid.pool(masks[name])
         problem = f"the zeros of {name!r} do not have pattern {rule.pattern.text!r}"
         if rule.pattern.n_of_m and rule.sparsity.constant is not None:
-            found[problem] = total(units.sum(grid.ranked) > rule.pattern.n_of_m[0])
+            found[problem] = any_of(units.sum(grid.ranked) > rule.pattern.n_of_m[0])
         elif rule.pattern == FAN_IN:  # rounding may have left some outputs a few less
             kept = units.sum(grid.ranked)
             found[problem] = 2 * tally(kept == kept.max()) < kept.size

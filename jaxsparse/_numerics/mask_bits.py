@@ -22,6 +22,11 @@ def kept(bits: jax.Array) -> jax.Array:
     return bits >= NOW
 
 
+def unchanged(bits: jax.Array) -> jax.Array:
+    """The bits after an update step that leaves this mask as it is."""
+    return encode(kept(bits), kept(bits))
+
+
 def changed(bits: jax.Array) -> jax.Array:
     """Where the last update dropped or grew a weight."""
     return (bits == BEFORE) | (bits == NOW)

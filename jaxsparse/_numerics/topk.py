@@ -88,7 +88,9 @@ def _top(keys: Sequence[jax.Array], axes: Sequence[Axes], k: jax.Array) -> list[
         return [_places(keys[0], _tiebreak(keys[0], offsets[0]), axes[0][0]) < k]
 
     others = [n for axis, n in enumerate(keys[0].shape) if axis not in axes[0]]
-    k = k + per_group(jnp.zeros(others, k.dtype), axes[0])  # one for each group
+    # Inside `shard_map`, these vary over the same mesh axes as the keys, as a loop's carry must.
+    zeros = jnp.zeros_like(keys[0], k.dtype, others)
+    k += per_group(zeros, axes[0])
     cut = search(keys, axes, k, jnp.full_like(k, size), sampled=True)
 
     def with_every_tie() -> list[jax.Array]:

@@ -12,9 +12,10 @@ from jaxsparse._core.layouts import Shape
 from jaxsparse._core.options import OptionError
 from jaxsparse._core.shape_loops import map_alike
 from jaxsparse._core.sharding import with_automatic_axes
-from jaxsparse._core.trees import Arrays, PyTree, arrays, put
+from jaxsparse._core.trees import Arrays, PyTree, arrays, named, put
 from jaxsparse._masks.kept_counts import check_count_is_fixed, kept_counts, planned_counts
 from jaxsparse._masks.layers import Inputs
+from jaxsparse._masks.plan import Plans
 from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.packing import PackedUpdate, Packing
 from jaxsparse._numerics.sharded_packing import ShardedPacking, axes_of, first_packing, sharded_as
@@ -30,10 +31,14 @@ _NOT_PRUNED_YET = (
     "{}. The optimizer takes norms of the weights, which the plain chain's first step would take "
     "over those too. Call jaxsparse.apply_masks(params, opt_state) before the first step."
 )
+_DAMAGED = (
+    "{}, as Orbax's strict=False leaves them. Restore opt_state again without that, with "
+    "jax.tree.map(lambda x: np.zeros((), x.dtype), tx.init(params)) as its target."
+)
 
 
 def compact(
-    sparsifier: Sparsifier, optimizer: optax.GradientTransformation
+    sparsifier: Sparsifier, optimizer: optax.GradientTransformation, *, shardings: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.chain(sparsifier, optimizer)`, with optimizer state for the kept weights only.
 
@@ -44,6 +49,8 @@ def compact(
         `dynamic` at a constant level, or a group of those.
       optimizer: one that treats each entry alone, such as Adam, SGD or Lion. Clipping by the
         global norm may be part of it.
+      shardings: a tree like the parameters, with the `NamedSharding` of each. By default `init`
+        reads them from the parameters, but under `jit` or `eval_shape` it sees explicit axes alone.
 
     Returns:
       An Optax transformation. Its updates are packed, for `apply_updates` or `enforce` alone.
@@ -58,13 +65,14 @@ def compact(
         raise OptionError("sparsifier", f"got {type(sparsifier).__name__}. Give sparsify(...).")
     for rule in sparsifier.rules:
         check_count_is_fixed(rule)
-    stage = _Compact(sparsifier, optax.with_extra_args_support(optimizer))
+    stage = _Compact(sparsifier, optax.with_extra_args_support(optimizer), shardings)
     return optax.GradientTransformationExtraArgs(stage.init, stage.update)
 
 
 class _Compact:
-    def __init__(self, sparsifier: Sparsifier, optimizer: Any) -> None:
+    def __init__(self, sparsifier: Sparsifier, optimizer: Any, shardings: PyTree) -> None:
         self.first_masks, self.optimizer = sparsifier.init, optimizer
+        self.shardings = None if shardings is None else named(shardings)
         self.sparsity: Sparsity = sparsifier.stage
         self.advance = jax.jit(self._advance_on_any_mesh, static_argnums=0)
 
@@ -76,10 +84,12 @@ class _Compact:
             counts |= kept_counts(plan, weights, bits)
 
         masked = {name: weights[name] for name in bits}
-        indices, packed, bits = _first_slots(masked, bits, counts)
+        placed = {name: self._placed(name, weight) for name, weight in masked.items()}
+        packings = {name: first_packing(weight) for name, weight in placed.items()}
+        indices, packed, bits = _first_slots(packings, masked, bits, counts)
         if bits:
             check_optimizer(self.optimizer, params, packed, state.changes_masks)
-        split = tuple((name, axes) for name in sorted(bits) if (axes := axes_of(masked[name])))
+        split = tuple((name, axes) for name in sorted(bits) if (axes := axes_of(placed[name])))
         node = type(sharding_node(split))
         shapes = stored.write_settings({name: masked[name].shape for name in bits}, node)
         return CompactState(
@@ -88,6 +98,19 @@ class _Compact:
             stored.shaped_like(params, indices),
             self.optimizer.init(put(params, packed)),
         )
+
+    def _placed(self, name: str, weight: jax.Array) -> Any:
+        """The weight, or a stand-in for it that has the given sharding."""
+        if self.shardings is None:
+            return weight
+        sharding = self.shardings.get(name)
+        if not isinstance(sharding, jax.sharding.Sharding):
+            raise OptionError(
+                "shardings",
+                f"has {sharding!r} for {name!r}. Give a tree like params with a NamedSharding for "
+                "each, such as jax.tree.map(lambda x: x.sharding, params).",
+            )
+        return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
 
     def update(self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         weights, grads, indices = weights_of(params), arrays(updates), arrays(state.indices)
@@ -119,7 +142,7 @@ class _Compact:
                     bound = "up to " if isinstance(packings[name], ShardedPacking) else ""
                     kept = f"{bound}{steps[name].size}"
                     raise stored.mismatch(f"it keeps {kept} of {name!r}, not {count}")
-        ok: Any = resuming.verify(plans, state) if plans else None
+        ok: Any = resuming.verify(plans, state) & _require_whole(plans, state) if plans else None
         params = structure.unflatten([0] * structure.num_leaves)
         if plans and sums_over_weights(self.optimizer, params, weights):
             first, faults = state.sparsity.step == 0, functools.partial(state.faults, weights)
@@ -139,9 +162,18 @@ class _Compact:
         return state, check.poisoned(steps, ok)
 
 
-def _first_slots(weights: Arrays, bits: Arrays, counts: dict[str, int]) -> tuple[Arrays, ...]:
+def _require_whole(plans: Plans, state: CompactState) -> jax.Array:
+    """Looks now and then, and ahead of each mask update, which would hide the damage."""
+    step = state.sparsity.step
+    updates = [plan.rule.updates.due(step + 1) for plan in plans.values()]
+    due = jnp.array([step % resuming.PERIOD == 0, *updates]).any()
+    return require_none_when(due, state.damage, _DAMAGED, state.is_enforced)
+
+
+def _first_slots(
+    packings: dict[str, Packing], weights: Arrays, bits: Arrays, counts: dict[str, int]
+) -> tuple[Arrays, ...]:
     """The indices, the weights and the mask bits of the kept entries."""
-    packings = {name: first_packing(weight) for name, weight in weights.items()}
     slots = {name: packings[name].slots(count) for name, count in counts.items()}
 
     def find(static: tuple[Packing, Shape], bits: jax.Array) -> jax.Array:

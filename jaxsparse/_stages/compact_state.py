@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from jaxsparse._core.reductions import any_of
 from jaxsparse._core.sharding import mesh_of
 from jaxsparse._core.trees import Arrays, PyTree, arrays
+from jaxsparse._numerics import mask_bits
 from jaxsparse._numerics.packing import PackedUpdate, Packing
 from jaxsparse._numerics.sharded_packing import MeshAxes, packing_of
 from jaxsparse._stages.sparsity_state import MaskedState, masks_are_new
@@ -68,6 +70,14 @@ class CompactState(_Fields, MaskedState):  # type: ignore[misc]
 
     def bits(self) -> Arrays:
         return self._unpack(self.taken())
+
+    def damage(self) -> Arrays:
+        """Flags for packed arrays that were padded with zeros: slots in use that keep nothing."""
+        indices, shapes, found = arrays(self.indices), self.dense_shapes(), {}
+        for name, bits in self.taken().items():
+            is_empty = (indices[name] < shapes[name].size) & ~mask_bits.kept(bits)
+            found[f"the packed arrays of {name!r} were cut and padded"] = any_of(is_empty)
+        return found
 
     def unpacked(self, updates: dict[str, Any]) -> Arrays:
         return self._unpack(self._packed(updates))

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse._core.alarm import require_none, require_none_when
-from jaxsparse._core.reductions import total
+from jaxsparse._core.reductions import any_of
 from jaxsparse._core.trees import Arrays
 from jaxsparse._masks.plan import Plan, Plans
 from jaxsparse._masks.validation import misfits
 from jaxsparse._numerics.hashing import checksum
 from jaxsparse._stages.stored import MISMATCH
 
-_PERIOD = 8  # steps between two comparisons of whole masks
+PERIOD = 8  # steps between two looks at whole masks
 FIRST_MASKS = (
     "init_method: {}. Load the pruned weights before tx.init, and give the pattern and layout that "
     "they were pruned with. To prune them now, use init_method='topk'."
@@ -62,7 +62,7 @@ def verify(plans: Plans, state: Any) -> jax.Array:
     fixed = [plan for plan in given if plan.rule.ignores_level and plan.rule.start != "from_zeros"]
     return (
         require_none(changed_scalars(plans, sparsity), MISMATCH, spare_cache)
-        & now_and_then(sparsity.step % _PERIOD == 0, _other_masks, fixed, MISMATCH)
+        & now_and_then(sparsity.step % PERIOD == 0, _other_masks, fixed, MISMATCH)
         & now_and_then(sparsity.step == 0, _unusable_first_masks, given, FIRST_MASKS)
     )
 
@@ -79,6 +79,6 @@ def _unusable_first_masks(plan: Plan, masks: Arrays) -> Arrays:
     """`init` lets dense weights pass, since they may be no more than a checkpoint's target."""
     found = misfits(plan, masks)
     if plan.rule.ignores_level and plan.rule.start == "from_zeros":
-        is_dense = ~jnp.array([total(~masks[name]) for name in plan.names]).any()
-        found["'from_zeros' found no zeros, so the model would train dense"] = is_dense
+        has_zeros = jnp.array([any_of(~masks[name]) for name in plan.names]).any()
+        found["'from_zeros' found no zeros, so the model would train dense"] = ~has_zeros
     return found

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse._core.layout_options import LayoutOptions
-from jaxsparse._core.reductions import total
+from jaxsparse._core.reductions import any_of
 from jaxsparse._core.trees import Arrays, PyTree, arrays, listing
 from jaxsparse._core.xla import anywhere
 from jaxsparse._numerics import mask_bits
@@ -100,7 +100,7 @@ class MaskedState(StageState):
 
 @jax.jit
 def _revived(weight: jax.Array, bits: jax.Array) -> jax.Array:
-    return total((jnp.abs(weight) > 0) & ~mask_bits.kept(bits))
+    return any_of((jnp.abs(weight) > 0) & ~mask_bits.kept(bits))
 
 
 class _Fields(NamedTuple):

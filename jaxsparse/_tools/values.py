@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse._core.layouts import Layout, transposed
-from jaxsparse._core.reductions import total
+from jaxsparse._core.reductions import any_of
 from jaxsparse._numerics.mask_bits import tally
 
 _GROUP_SIZES = (4, 8, 16, 32)
@@ -34,7 +34,7 @@ def dead_outputs(alive: Any, layout: Layout) -> Any:
     """How many outputs, over all the layers of a stack, have no weight that is `alive`."""
     if isinstance(alive, np.ndarray):
         return (~alive.any(layout.axes("iew"))).sum()
-    return tally(~total(alive, layout.axes("iew")))
+    return tally(~any_of(alive, layout.axes("iew")))
 
 
 def n_of_m(alive: np.ndarray, layout: Layout) -> str | None:

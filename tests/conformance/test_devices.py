@@ -173,6 +173,18 @@ def test_shard_map(kind):
     chex.assert_trees_all_equal(masks(carry[1]), masks(on_one_device(kind)[1]))
 
 
+def test_a_weight_that_is_split_inside_shard_map_is_ranked_shard_by_shard():
+    kernel, mesh = model()["a"]["kernel"], jax.make_mesh((8,), ("x",), (AxisType.Auto,))
+
+    def prune(kernel):
+        return jaxsparse.prune({"kernel": kernel}, 0.5)["kernel"]
+
+    split = jax.jit(jax.shard_map(prune, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(kernel)
+    sizes = np.abs(np.asarray(kernel)).reshape(8, -1)
+    expected = sizes > np.median(sizes, 1, keepdims=True)
+    np.testing.assert_array_equal(np.asarray(split).reshape(8, -1) != 0, expected)
+
+
 def bare_step_and_norm(tx):
     def step(params, state, grads):
         params, state = stepper(tx, "bare")(params, state, grads)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from helpers import ENTRANCES, like, masks, normal, run, stepper, sweep
 from jax.sharding import AxisType, NamedSharding
@@ -242,6 +243,35 @@ def test_init_under_jit_sees_explicit_axes_alone(axes):
     assert state.indices["kernel"].sharding.is_fully_replicated == (axes == "auto")
     carry = jax.jit(stepper(TX))(*jaxsparse.apply_masks(params, state), cornered(None, 1))
     assert_equal_runs(carry, plain_run()[1])
+
+
+@pytest.mark.slow
+def test_given_shardings_make_init_the_same_under_jit_and_eval_shape():
+    tx, params = (
+        compact(RIGL, OPTIMIZER, shardings={"kernel": sharding("both")}),
+        put(START, "both"),
+    )
+    state, abstract = jax.jit(tx.init)(params), jax.eval_shape(tx.init, START)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, abstract, TX.init(params))
+    assert not state.indices["kernel"].sharding.is_fully_replicated
+    carry = jaxsparse.apply_masks(params, state)
+    assert_gathers_nothing(jax.jit(stepper(tx)).lower(*carry, params).compile())
+    assert_equal_runs(jax.jit(stepper(tx))(*carry, cornered(None, 1)), plain_run()[1])
+    with pytest.raises(ValueError, match="shardings: has P"):
+        compact(RIGL, OPTIMIZER, shardings={"kernel": P("x")}).init(params)
+
+
+@pytest.mark.slow
+def test_a_state_that_orbax_has_cut_to_fit_stops_the_run(tmp_path):
+    saved, target = run(TX, put(START, "rows"), 3)[-1], (START, TX.init(START))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", saved)
+        checkpointer.wait_until_finished()
+        carry = checkpointer.restore(tmp_path / "run", target, strict=False)
+    step = jax.jit(stepper(TX))
+    with pytest.raises(Exception, match="were cut and padded"):
+        for _ in range(8):
+            carry = jax.block_until_ready(step(*carry, START))
 
 
 @pytest.mark.slow

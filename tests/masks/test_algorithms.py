@@ -287,6 +287,38 @@ def test_rules_share_one_program_and_keep_their_own_levels_seeds_and_steps():
     assert loops(tx, params) == loops(with_sgd(rules["y"]), params)
 
 
+def test_a_function_runs_on_its_own_update_steps_alone():
+    seen = []
+
+    def noted(layer):
+        jax.debug.callback(lambda step: seen.append(int(step)), layer.step)
+        return layer.weights
+
+    rules = {"a.kernel": jaxsparse.dynamic(noted, 0.5, {"steps": [3]}), "b.kernel": ste(0.5)}
+    jax.block_until_ready(run(with_sgd(jaxsparse.group(rules)), mlp(), 4))
+    assert seen == [3]
+
+
+def test_a_function_is_traced_once_for_each_of_many_shapes():
+    params = {f"w{i}": normal((4, 2 + i)) for i in range(6)}
+    drawn, rng = [], np.random.default_rng(0)
+
+    def draw(layer):
+        drawn.append(rng.random(layer.mask.shape) < 0.5)
+        return drawn[-1]
+
+    found = masks(jaxsparse.static(0.5, init_method=draw).init(params))
+    assert sorted(mask.tolist() for mask in drawn) == sorted(m.tolist() for m in found.values())
+
+
+def test_no_derivative_passes_a_pruned_gradient_that_is_zero():
+    params = {"kernel": normal((4, 4))}
+    tx = jaxsparse.static(0.5)
+    state = tx.init(params)
+    slopes = jax.grad(lambda g: tx.update({"kernel": g}, state, params)[0]["kernel"].sum())
+    np.testing.assert_array_equal(jax.jit(slopes)(jnp.zeros((4, 4))), masks(state)["kernel"])
+
+
 @sweep("entrance", ENTRANCES, "enforce")
 def test_sweep_under_vmap_and_scan_equals_single_runs(entrance):
     params = mlp()
