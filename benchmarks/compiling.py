@@ -3,6 +3,7 @@
 Each figure is from a new process, with Adam as the optimizer. Linux only, for peak memory.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -41,26 +42,26 @@ def sparsifier(case: str, params: Any) -> Any:
     return jaxsparse.group({name: jaxsparse.rigl(level, update) for name, level in levels.items()})
 
 
-def start(case: str, entrance: str) -> tuple[float, float, int]:
-    """The seconds of `init`, those of tracing and compiling a step, and the peak bytes of that."""
+def start(case: str, entrance: str) -> tuple[float, float, float, int]:
+    """Seconds for the masks' `init`, for Adam's, and to trace and compile; and the last's peak."""
     params, adam = make_params(CASES[case]), optax.adam(1e-3)
     tiny = make_params([(2, 2)])
     step_function(adam, "dense").lower(tiny, adam.init(tiny), tiny).compile()  # starts the compiler
-    tx = adam if entrance == "dense" else optax.chain(sparsifier(case, params), adam)
-    states = []
-    init = seconds(lambda: states.append(jax.block_until_ready(tx.init(params))))
-    step = step_function(tx, entrance)
-    return init, *seconds_and_peak(lambda: step.lower(params, states[0], params).compile())
+    links = [optax.identity() if entrance == "dense" else sparsifier(case, params), adam]
+    inits = [functools.cache(functools.partial(link.init, params)) for link in links]
+    masks, moments = map(seconds, inits)
+    step, state = step_function(optax.chain(*links), entrance), tuple(init() for init in inits)
+    return masks, moments, *seconds_and_peak(lambda: step.lower(params, state, params).compile())
 
 
 def main() -> None:
     """Prints a row for each case."""
     print(f"JAX {jax.__version__}")
-    show("", "init", "trace, compile", "against dense", "peak memory")
+    show("", "RigL's init", "trace, compile", "all, against dense", "peak memory")
     for case in sys.argv[1:] or CASES:
-        dense = sum(in_new_process(start, case, "dense")[:2])
-        init, step, peak = in_new_process(start, case, "apply_updates")
-        cells = f"{init:.1f} s", f"{step:.1f} s", f"{(init + step) / dense:.1f}x"
+        *dense, _ = in_new_process(start, case, "dense")
+        *ours, peak = in_new_process(start, case, "apply_updates")
+        cells = f"{ours[0]:.1f} s", f"{ours[2]:.1f} s", f"{sum(ours) / sum(dense):.1f}x"
         show(case, *cells, f"{peak / 1e9:.1f} GB")
 
 
