@@ -155,9 +155,7 @@ class _Compact:
             return _repack(*carry, bits, weights)
 
         inputs, carry = Inputs(weights, grads), (state, steps)
-        sparsity, (state, steps) = step_masks(
-            plans, state.sparsity, inputs, None, carry, read, write
-        )
+        sparsity, (state, steps) = step_masks(plans, state.sparsity, inputs, ok, carry, read, write)
         state = state._replace(sparsity=sparsity._replace(codes=state.sparsity.codes))
         return state, check.poisoned(steps, ok)
 

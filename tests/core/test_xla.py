@@ -40,6 +40,12 @@ def test_buffers_are_updated_in_place(stage, most_scratch, entrance):
     assert not [line for line in entry if " copy(" in line and "[256," in line]
 
 
+def test_compact_copies_no_indices_on_an_ordinary_step():
+    tx = jaxsparse.compact(jaxsparse.rigl(0.5, {"freq": 5}), optax.adam(0.1))
+    entry = compiled_step(tx, "apply_updates", PARAMS[:2])[0].as_text().split("\nENTRY")[1]
+    assert not [line for line in entry.splitlines() if " copy(" in line and "s32[1," in line]
+
+
 def test_many_shapes_are_padded_a_few_at_a_time():
     params = [jax.ShapeDtypeStruct((256 + 8 * (i % 5), 256), jnp.float32) for i in range(40)]
     tx = optax.chain(jaxsparse.rigl(0.9, {"freq": 5}), optax.sgd(0.1))
