@@ -108,7 +108,14 @@ def parse_schedule(key: str, spec: Any) -> Schedule:
     if _options.is_mapping(spec):
         with _options.within(key):
             options = _options.table(spec)
-            make = SCHEDULES[_options.choice("type", options.pop("type", None), SCHEDULES)]
+            if "type" not in options:
+                raise OptionError(
+                    "type",
+                    f"is missing. A dict is a schedule, of a type from: {', '.join(SCHEDULES)}. "
+                    "For a level for each layer, give sparsify a list of rules such as "
+                    "{'param_filter': 'head.kernel', 'sparsity': 0.5}.",
+                )
+            make = SCHEDULES[_options.choice("type", options.pop("type"), SCHEDULES)]
             return _options.call(make, options, _read)
     if callable(spec):
         return _of_step(spec)

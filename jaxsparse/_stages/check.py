@@ -2,7 +2,8 @@
 
 A state's `settled` is True while the weights can be trusted. The first half of a step clears it,
 and `apply_updates` sets it again. If it is still clear at the next step, the weights are inspected,
-and `checksum` is what the stage's `fixed` values must add up to, or 0 if that is not known.
+and `checksum` is what the stage's `fixed` values must add up to, or 0 if that is not known. Where
+nothing is fixed, the first half leaves 1, which shows that a mask update was never finished.
 
 `enforce` cannot see what happens to its updates, so it leaves `settled` clear after a mask update
 and on every seventh step, which it counts in `checksum`. In between it glances at a few weights.
@@ -26,6 +27,7 @@ from jaxsparse._stages.interface import Enforced
 
 _PERIOD = 7  # a prime, so that what comes every k steps does not slip between inspections for good
 _FAILED = 2**31 - 1
+_UNCLEARED = "the optimizer's state was not cleared after a mask update"
 _NO_SECOND_HALF = (
     "{}. Call jaxsparse.apply_updates(params, updates, opt_state) in place of "
     "optax.apply_updates and keep both its results, or wrap the whole chain in "
@@ -53,7 +55,9 @@ def first_half(state: Any, weights: Arrays) -> tuple[jax.Array | None, Any]:
     ok = _inspect([state], weights, _NO_SECOND_HALF, spare_cache=False)
     # The second half discards this checksum, and then the compiler never computes it.
     waiting = jnp.zeros_like(state.settled)
-    return ok, state._replace(settled=waiting, checksum=_checksum(state, weights))
+    has_fixed = bool(state.fixed(weights)[1])
+    total = _checksum(state, weights) if has_fixed else jnp.ones_like(state.checksum)
+    return ok, state._replace(settled=waiting, checksum=total)
 
 
 def second_half(state: Any) -> Any:
@@ -110,9 +114,11 @@ def _inspect(states: Sequence[Any], weights: Arrays, message: str, spare_cache: 
         ok = jnp.bool(True)
         for state in states:
             found, (words, fixed) = state.faults(weights), state.fixed(weights)
+            is_known = state.checksum != 0
             if fixed:
-                is_known = state.checksum != 0
                 found[words] = is_known & (_checksum(state, weights) != state.checksum)
+            elif state.sparsity is not None:
+                found[_UNCLEARED] = is_known & state.sparsity.updated
             ok &= require_none(found, message, spare_cache, when=~state.settled)
         return ok
 

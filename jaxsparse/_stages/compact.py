@@ -63,6 +63,8 @@ def compact(
     """
     if not isinstance(sparsifier, Sparsifier):
         raise OptionError("sparsifier", f"got {type(sparsifier).__name__}. Give sparsify(...).")
+    if not hasattr(optimizer, "init"):
+        raise OptionError("optimizer", f"got {optimizer!r}. Give one such as optax.adam(1e-3).")
     for rule in sparsifier.rules:
         check_count_is_fixed(rule)
     stage = _Compact(sparsifier, optax.with_extra_args_support(optimizer), shardings)
@@ -103,11 +105,11 @@ class _Compact:
         """The weight, or a stand-in for it that has the given sharding."""
         if self.shardings is None:
             return weight
-        sharding = self.shardings.get(name)
+        sharding = self.shardings.get(name, "nothing")
         if not isinstance(sharding, jax.sharding.Sharding):
             raise OptionError(
                 "shardings",
-                f"has {sharding!r} for {name!r}. Give a tree like params with a NamedSharding for "
+                f"has {sharding} for {name!r}. Give a tree like params with a NamedSharding for "
                 "each, such as jax.tree.map(lambda x: x.sharding, params).",
             )
         return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)

@@ -82,8 +82,8 @@ def stages_in(opt_state: PyTree) -> list[Any]:
     states = [node for node in jax.tree.leaves(opt_state, is_stage) if is_stage(node)]
     if not states:
         raise ValueError(
-            "opt_state holds no jaxsparse state. It comes after params, and is the state of a "
-            "chain with sparsify, selective_grad or compress in it; sparsify(None) gives a "
+            "opt_state holds no jaxsparse state. Check the order of the arguments. It is the state "
+            "of a chain with sparsify, selective_grad or compress in it; sparsify(None) gives a "
             "dense baseline. To restore a checkpoint, give tx.init(params) as its target."
         )
     taken: dict[str, set[str]] = {}

@@ -70,7 +70,9 @@ def prune(
     if model is None and data is None:
         if method is not None:
             raise OptionError(
-                "method", f"{method!r} needs model and data. Give both, or choose a score."
+                "method",
+                f"got {method!r}, but a method ({', '.join(pruning.METHODS)}) needs model and "
+                "data. Give both, or choose a score, such as score='magnitude'.",
             )
         gradients = _gradients(grads, arrays(params))
         return apply_masks(params, Sparsity(rules).init(params, gradients))[0]

@@ -342,7 +342,7 @@ def branching(params, x):
         ({"model": None}, "model: is missing"),
         ({"model": branching}, "model: does not multiply by 'kernel'"),
         ({"model": lambda p, x: x @ (2 * p["kernel"])}, "model: does not multiply by 'kernel'"),
-        ({"model": None, "data": None, "method": "wanda"}, "method: 'wanda' needs model"),
+        ({"model": None, "data": None, "method": "wanda"}, r"method: got 'wanda'.* needs model"),
         ({"method": "gptq"}, "method: unknown value 'gptq'"),
         ({"score": "random"}, "score: has no say"),
         ({"layout": "oi"}, "layout: makes 'kernel' 'oi', but model uses it as 'io'"),

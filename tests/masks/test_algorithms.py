@@ -311,6 +311,11 @@ def test_a_function_is_traced_once_for_each_of_many_shapes():
     assert sorted(mask.tolist() for mask in drawn) == sorted(m.tolist() for m in found.values())
 
 
+def test_levels_by_name_are_told_from_a_schedule():
+    with pytest.raises(ValueError, match="a level for each layer"):
+        rigl({"a.kernel": 0.9, "b.kernel": 0.5}, {"freq": 5})
+
+
 def test_no_derivative_passes_a_pruned_gradient_that_is_zero():
     params = {"kernel": normal((4, 4))}
     tx = jaxsparse.static(0.5)

@@ -57,6 +57,11 @@ def test_other_stages_may_come_first_and_a_scaling_last():
     chex.assert_trees_all_close(packed, plain, atol=1e-6)
 
 
+def test_an_optimizer_that_was_not_called_is_refused():
+    with pytest.raises(ValueError, match="optimizer: got <function adam"):
+        compact(static(0.5), optax.adam)
+
+
 def test_state_is_five_times_smaller_at_90_percent():
     params, adam = {"kernel": normal((200, 300)), "bias": jnp.ones(300)}, optax.adam(0.1)
     small, dense = (

@@ -39,6 +39,23 @@ def test_a_wrong_result_raises_on_the_next_update(stage, start_sparse, good_step
         jax.block_until_ready(tx.update(params, state, params))
 
 
+def test_dropping_the_state_with_the_cleared_moments_raises():
+    tx = optax.chain(rigl(0.5, {"freq": 2}), optax.adam(0.1))
+    params, state = jaxsparse.apply_masks(mlp(), tx.init(mlp()))
+    for i in 1, 2:
+        updates, state = tx.update(like(params, i), state, params)
+        params, _ = jaxsparse.apply_updates(params, updates, state)
+    with pytest.raises(Exception, match="not cleared after a mask update"):
+        jax.block_until_ready(tx.update(params, state, params))
+
+
+def test_a_run_moves_from_enforce_to_apply_updates_right_after_a_mask_update():
+    tx = optax.chain(rigl(0.5, {"freq": 2}), optax.adam(0.1))
+    carry = run(tx, mlp(), 2, "enforce")[-1]
+    weights, _ = jax.jit(stepper(tx))(*carry, like(mlp(), 3))
+    chex.assert_trees_all_close(weights, run(tx, mlp(), 3)[-1][0], atol=1e-6)
+
+
 @pytest.mark.parametrize("stage", [jaxsparse.ste(0.5), compress("mxfp4", "*.kernel")])
 def test_dropping_the_returned_state_raises(stage):
     tx = optax.chain(stage, optax.sgd(1.0))
