@@ -25,12 +25,13 @@ _RANKED = {"random": scores.random, "topk": scores.magnitude}
 
 def first_bits(plans: Plans, seeds: Sequence[jax.Array], inputs: Inputs) -> Arrays:
     """The mask bits of each masked parameter, given the seed of each rule."""
-    clocks, requests = {}, []
     with jax.ensure_compile_time_eval():
         zero = jnp.int32(0)
+        clocks = {
+            i: Clock(zero, seeds[i], plan.rule.level(zero, zero)) for i, plan in plans.items()
+        }
+    requests = []
     for i, plan in plans.items():
-        with jax.ensure_compile_time_eval():
-            clocks[i] = Clock(zero, seeds[i], plan.rule.level(zero, zero))
         if chooser := _chooser(plan.rule):
             requests.append(Request(plan, chooser, clocks[i]))
     bits = choose(requests, inputs)

@@ -55,8 +55,8 @@ def first_half(state: Any, weights: Arrays) -> tuple[jax.Array | None, Any]:
     ok = _inspect([state], weights, _NO_SECOND_HALF, spare_cache=False)
     # The second half discards this checksum, and then the compiler never computes it.
     waiting = jnp.zeros_like(state.settled)
-    has_fixed = bool(state.fixed(weights)[1])
-    total = _checksum(state, weights) if has_fixed else jnp.ones_like(state.checksum)
+    _, fixed = state.fixed(weights)
+    total = _checksum(fixed) if fixed else jnp.ones_like(state.checksum)
     return ok, state._replace(settled=waiting, checksum=total)
 
 
@@ -98,7 +98,9 @@ def after_enforce(state: Any, weights: Arrays) -> Any:
     total = jnp.uint32(0)
     # Where there is a residual, the sum is there to notice a lost one, and `enforce` loses none.
     if not arrays(state.residual) and state.fixed(weights)[1]:
-        total = jax.lax.cond(anywhere(due), lambda: _checksum(state, weights), lambda: total)
+        total = jax.lax.cond(
+            anywhere(due), lambda: _checksum(state.fixed(weights)[1]), lambda: total
+        )
     return state.replace(settled=~due, checksum=jnp.where(due, total, age + 1))
 
 
@@ -116,7 +118,7 @@ def _inspect(states: Sequence[Any], weights: Arrays, message: str, spare_cache: 
             found, (words, fixed) = state.faults(weights), state.fixed(weights)
             is_known = state.checksum != 0
             if fixed:
-                found[words] = is_known & (_checksum(state, weights) != state.checksum)
+                found[words] = is_known & (_checksum(fixed) != state.checksum)
             elif state.sparsity is not None:
                 found[_UNCLEARED] = is_known & state.sparsity.updated
             ok &= require_none(found, message, spare_cache, when=~state.settled)
@@ -126,5 +128,5 @@ def _inspect(states: Sequence[Any], weights: Arrays, message: str, spare_cache: 
     return jax.lax.cond(anywhere(unsettled), inspect, lambda: jnp.bool(True))
 
 
-def _checksum(state: Any, weights: Arrays) -> jax.Array:
-    return checksum(map(order_keys, state.fixed(weights)[1].values()))
+def _checksum(fixed: Arrays) -> jax.Array:
+    return checksum(map(order_keys, fixed.values()))

@@ -165,7 +165,7 @@ class _Compact:
 def _require_whole(plans: Plans, state: CompactState) -> jax.Array:
     """Looks now and then, and ahead of each mask update, which would hide the damage."""
     step = state.sparsity.step
-    updates = [plan.rule.updates.due(step + 1) for plan in plans.values()]
+    updates = [plan.rule.updates.due(optax.safe_increment(step)) for plan in plans.values()]
     due = jnp.array([step % resuming.PERIOD == 0, *updates]).any()
     return require_none_when(due, state.damage, _DAMAGED, state.is_enforced)
 
