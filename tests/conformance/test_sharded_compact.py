@@ -262,6 +262,20 @@ def test_given_shardings_make_init_the_same_under_jit_and_eval_shape():
 
 
 @pytest.mark.slow
+def test_replicated_shardings_let_a_derivative_through_a_step():
+    sgd, params = optax.sgd(0.1), put(START, "rows")
+
+    def slopes(tx, params):
+        state = tx.init(params)
+        after_step = jax.grad(lambda p: jnp.sum(stepper(tx)(p, state, p)[0]["kernel"] ** 2))
+        return jax.device_get(jax.jit(after_step)(params))
+
+    replicated = compact(RIGL, sgd, shardings={"kernel": sharding("replicated")})
+    expected = slopes(optax.chain(RIGL, sgd), START)
+    chex.assert_trees_all_close(slopes(replicated, params), expected, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_a_state_that_orbax_has_cut_to_fit_stops_the_run(tmp_path):
     saved, target = run(TX, put(START, "rows"), 3)[-1], (START, TX.init(START))
     with ocp.StandardCheckpointer() as checkpointer:

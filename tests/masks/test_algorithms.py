@@ -270,7 +270,9 @@ def test_many_shapes_are_ranked_in_one_program_as_if_alone(case):
     together, alone = (masks(run(tx, p, 2, grads=lambda p, _: p)[-1][1]) for p in (params, few))
     for name, mask in alone.items():
         np.testing.assert_array_equal(together[name], mask)
-    assert loops(tx, params) < 2 * loops(tx, {"w0": params["w0"]}) + 1
+    # One ranking, in a loop over batches and a loop within each.
+    assert loops(tx, params) == loops(tx, {"w0": params["w0"]}) + 2
+    assert jax.jit(tx.init).lower(params).as_text().count("stablehlo.while") == 4
 
 
 def test_rules_share_one_program_and_keep_their_own_levels_seeds_and_steps():
